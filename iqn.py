@@ -8,6 +8,7 @@ state x, falls short of with probability τ. The file reads top to bottom:
 
 import argparse
 import copy
+import gc
 import hashlib
 import inspect
 import json
@@ -76,12 +77,12 @@ class Config:
     obs_scale: float = setting(0.45, "an observation's standard deviation inside the network", 1e-3, 1e3, fixed=True)
     return_scale: float = setting(8.0, "a typical return's size inside the network", 1e-3, 1e3, fixed=True)
 
-    gamma: float = setting(0.995, "discount", 0, 1, fixed=True)
-    n_step: int = setting(3, "real rewards in a target, before it bootstraps", 1, 100)
-    kappa: float = setting(0.25, "where the Huber loss turns linear, in the network's units", 0, 1e3)
+    gamma: float = setting(0.996, "discount", 0, 1, fixed=True)
+    n_step: int = setting(4, "real rewards in a target, before it bootstraps", 1, 100)
+    kappa: float = setting(0.22, "where the Huber loss turns linear, in the network's units", 0, 1e3)
     kappa_steps: int = setting(15_000, "steps of a tenfold kappa, which then falls as 1 / steps to --kappa", 0)
     lr: float = setting(6e-3, "Adam's learning rate", 1e-8, 1)
-    settle_steps: int = setting(50_000, "steps after which --lr and --epsilon fall as 1 / steps, to a fifth", 1)
+    lr_steps: int = setting(50_000, "steps after which the rate falls as 1 / steps, to a fifth of --lr", 1)
     adam_beta1: float = setting(0.93, "Adam's memory of the gradient", 0, 0.9999)
     adam_beta2: float = setting(0.99, "Adam's memory of the squared gradient", 0, 0.9999)
     adam_eps: float = setting(2.5e-3, "Adam's epsilon", 1e-12, 1)
@@ -93,7 +94,7 @@ class Config:
     round_updates: int = setting(8, "updates in a round", 1, 1024)
     batch_size: int = setting(128, "transitions in an update", 1, 65_536)
     buffer_size: int = setting(200_000, "transitions kept for replay", 1, 100_000_000, fixed=True)
-    recency: float = setting(3.0, "replay draws ages as uniform ** recency: 1 is even, more favours the new", 1, 100)
+    recency: float = setting(2.0, "replay draws ages as uniform ** recency: 1 is even, more favours the new", 1, 100)
     warmup_steps: int = setting(500, "steps before the first update", 0)
     epsilon: float = setting(0.04, "the share of random actions", 0, 1)
     epsilon_steps: int = setting(1000, "steps over which that share first falls from 1", 1)
@@ -118,7 +119,7 @@ class Config:
             raise UserError(f"--buffer-size must hold a round, which is {self.num_envs * self.round_ticks} steps.")
 
 
-DDQN_DEFAULTS: State = {}
+DDQN_DEFAULTS: State = {"kappa": 1.0, "kappa_steps": 0, "adam_eps": 3e-4}  # where its own tuning led elsewhere
 
 
 def flag(name: str) -> str:
@@ -447,7 +448,7 @@ class Agent:
 
         # A wide κ learns fast but pulls the quantiles together, so it narrows as training goes on.
         kappa = config.kappa * 10 * fade(config.kappa_steps, replay.added, floor=0.1)
-        self.optimiser.param_groups[0]["lr"] = config.lr * fade(config.settle_steps, replay.added)
+        self.optimiser.param_groups[0]["lr"] = config.lr * fade(config.lr_steps, replay.added)
         batches = inputs.chunk(count), torch.from_numpy(actions).to(self.device).chunk(count), targets.chunk(count, 1)
         for x, action, target, levels in zip(*batches, self.draw_levels(count, config.levels, rng), strict=True):
             predictions = self.online.quantiles(self.online.trunk(x), action, levels)
@@ -534,7 +535,7 @@ class Flight:
     def __init__(self, config: Config) -> None:
         self.env, self.gamma = make_env(config.env, config.env_kwargs), config.gamma
         self.spaces, space = measure_spaces(self.env, config), self.env.observation_space
-        self.flatten = partial(gym.spaces.flatten.dispatch(type(space)), space)
+        self.flatten: Callable[[Any], Any] = partial(gym.spaces.flatten.dispatch(type(space)), space)
 
     def reset(self, seed: int) -> None:
         self.seed, self.total, self.discounted = seed, 0.0, 0.0
@@ -621,7 +622,7 @@ class Trainer:
 
     def epsilon(self) -> float:
         opening = 1 - (self.steps - self.first_reward_step) / self.config.epsilon_steps
-        return max(opening, self.config.epsilon * fade(self.config.settle_steps, self.steps))
+        return max(opening, self.config.epsilon)
 
     def collect(self) -> None:
         """Steps every environment `round_ticks` times, ε-greedily, into the replay."""
@@ -904,6 +905,8 @@ def run_command(work: Callable[[], int | None]) -> NoReturn:
         sys.exit(work())
     except UserError as error:
         sys.exit(f"error: {error}")
+    finally:
+        gc.freeze()  # or Python spends half a second collecting PyTorch's objects on the way out
 
 
 def main() -> NoReturn:

@@ -271,6 +271,7 @@ class Painter:
         pygame.font.init()
         self.font = pygame.font.Font(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 14)
         self.policy, self.env, self.low, self.high = policy, env, math.inf, -math.inf
+        self.needed: list[float] = []  # values that the axis has had to span in this episode
         numbered = [f"action {env.action_space.start + i}" for i in range(policy.actions)]  # type: ignore[attr-defined]
         self.names = ACTION_NAMES.get(policy.env.split("-")[0], numbered)
 
@@ -289,9 +290,8 @@ class Painter:
         low, high = np.quantile(quantiles, [0.04, 0.96])
         if fresh or low < self.low or high > self.high:
             margin = 0.2 * max(high - low, abs(low + high) / 2) or 1
-            self.span = (low - margin, high + margin, *(() if fresh else self.span))
-            self.span = min(self.span), max(self.span)
-            self.ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(*self.span)
+            self.needed = [low - margin, high + margin, *([] if fresh else self.needed)]
+            self.ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(min(self.needed), max(self.needed))
             self.low, self.high = self.ticks[0], self.ticks[-1]
         for tick in self.ticks:
             pygame.draw.line(self.panel, "#2c3240", (self.x(tick), self.TOP), (self.x(tick), self.BOTTOM + 4))
@@ -392,7 +392,7 @@ class Gif:
             self.file.writelines(GifImagePlugin.getheader(frame.copy(), info={"loop": 0})[0])
         else:
             frame.paste(self.CLEAR, mask=Image.fromarray(pixels == self.previous))
-        options = {"duration": self.milliseconds, "transparency": self.CLEAR, "disposal": 1}
+        options: dict[str, Any] = {"duration": self.milliseconds, "transparency": self.CLEAR, "disposal": 1}
         self.file.writelines(GifImagePlugin.getdata(frame, include_color_table=True, **options))
         self.previous = pixels
 
