@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from pathlib import Path
 from typing import NoReturn
@@ -64,9 +65,9 @@ def verify(model: bytes, policy: iqn.Policy, obs: np.ndarray) -> None:
 
 
 def export(source: Path = iqn.DEFAULT_RUN, output: Path | None = None, risk: str | None = None) -> None:
-    path = source / "checkpoint.pt" if source.is_dir() else source
+    path = source / "checkpoint.pt" if os.path.isdir(source) else source
     output = output or path.with_name("policy.onnx")
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise iqn.UserError(f"No checkpoint at {path}. Name a run folder, or train one: {iqn.command('iqn')}")
     if output.suffix.lower() != ".onnx":
         raise iqn.UserError(f"--output must name a file that ends in .onnx, not {output}.")

@@ -8,6 +8,7 @@ state x, falls short of with probability τ. The file reads top to bottom:
 
 import argparse
 import copy
+import ctypes
 import gc
 import hashlib
 import inspect
@@ -19,6 +20,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 import warnings
 import zipfile
 from array import array
@@ -79,7 +81,7 @@ class Config:
 
     gamma: float = setting(0.996, "discount", 0, 1, fixed=True)
     n_step: int = setting(4, "real rewards in a target, before it bootstraps", 1, 100)
-    kappa: float = setting(0.22, "where the Huber loss turns linear, in the network's units", 0, 1e3)
+    kappa: float = setting(0.27, "where the Huber loss turns linear, in the network's units", 0, 1e3)
     kappa_steps: int = setting(15_000, "steps of a tenfold kappa, which then falls as 1 / steps to --kappa", 0)
     lr: float = setting(6e-3, "Adam's learning rate", 1e-8, 1)
     lr_steps: int = setting(50_000, "steps after which the rate falls as 1 / steps, to a fifth of --lr", 1)
@@ -96,16 +98,15 @@ class Config:
     buffer_size: int = setting(200_000, "transitions kept for replay", 1, 100_000_000, fixed=True)
     recency: float = setting(2.0, "replay draws ages as uniform ** recency: 1 is even, more favours the new", 1, 100)
     warmup_steps: int = setting(500, "steps before the first update", 0)
-    epsilon: float = setting(0.04, "the share of random actions", 0, 1)
+    epsilon: float = setting(0.03, "the share of random actions", 0, 1)
     epsilon_steps: int = setting(1000, "steps over which that share first falls from 1", 1)
 
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, low, high = getattr(self, spec.name), spec.metadata["low"], spec.metadata["high"]
-            if isinstance(value, int) and isinstance(0.0, spec.type):  # type: ignore[arg-type]
-                setattr(self, spec.name, value := float(value))
-            if spec.type is not State and not isinstance(value, spec.type):  # type: ignore[arg-type]
-                raise UserError(f"{flag(spec.name)} cannot be {value}; --help shows its kind of value.")
+            whole = spec.type in (int, int | None)
+            if (value is None and spec.type in (int, float)) or (whole and isinstance(value, float)):
+                raise UserError(f"{flag(spec.name)} must be a {'whole ' * whole}number, not {value}.")
             if isinstance(value, int | float) and not low <= value <= high:
                 raise UserError(f"{flag(spec.name)} must be between {low:,} and {high:,}, not {value}.")
         self.algo, self.device = self.algo.lower(), self.device.lower()
@@ -161,7 +162,7 @@ def parse_flags(argv: list[str] | None = None) -> State:
     start.add_argument("--resume", action="store_true", help="continue the run in --out, with its stored settings")
     start.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     for spec, default in zip(fields(Config), asdict(Config()).values(), strict=True):
-        options: State = dict(type=number, metavar="N" if "int" in str(spec.type) else "X")
+        options: State = dict(type=number, metavar="N" if spec.type in (int, int | None) else "X")
         if spec.type is str:
             options = dict(type=str.strip)
         elif spec.type is State:
@@ -227,9 +228,7 @@ def distort(risk: str, levels: Tensor) -> Tensor:
     try:
         (measure, low, high), eta = RISKS[name], float(text)
     except (KeyError, ValueError):
-        raise UserError(
-            f"--risk must be neutral or like cvar:0.5, wang:-0.75, cpw:0.71, pow:-2, not {risk!r}."
-        ) from None
+        raise UserError(f"--risk must be neutral, cvar:X, wang:X, cpw:X or pow:X, not {risk!r}.") from None
     if not low <= eta <= high:
         raise UserError(f"--risk {name} takes a number from {low} to {high}, not {text}.")
     return measure(levels, eta)
@@ -447,7 +446,7 @@ class Agent:
         targets = self.targets(self.tensor(rewards / unit), next_inputs, self.tensor(discounts), target_levels)
 
         # A wide κ learns fast but pulls the quantiles together, so it narrows as training goes on.
-        kappa = config.kappa * 10 * fade(config.kappa_steps, replay.added, floor=0.1)
+        kappa = config.kappa * 10.0 * fade(config.kappa_steps, replay.added, floor=0.1)
         self.optimiser.param_groups[0]["lr"] = config.lr * fade(config.lr_steps, replay.added)
         batches = inputs.chunk(count), torch.from_numpy(actions).to(self.device).chunk(count), targets.chunk(count, 1)
         for x, action, target, levels in zip(*batches, self.draw_levels(count, config.levels, rng), strict=True):
@@ -501,8 +500,9 @@ def make_env(name: str, kwargs: dict[str, Any]) -> gym.Env:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             env = gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
-        ours = (f"No module named '{module.split('.')[0]}", "unexpected keyword argument", "max_episode_steps")
-        if module and not isinstance(error, gym.error.Error) and not any(text in str(error) for text in ours):
+        frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+        packages = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
+        if module and packages - {__name__, "gymnasium", "importlib"} and not isinstance(error, gym.error.Error):
             raise  # from the user's own code, where the traceback helps
         raise UserError(f"Cannot make {name}: {error}\nCheck --env and --env-kwargs.") from None
     for key, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
@@ -523,9 +523,7 @@ def measure_spaces(env: gym.Env, config: Config) -> tuple[int, int, int]:
     draw = 6 * size + 4 * config.hidden + actions.n + 8 * config.n_step + 3 * config.target_levels  # floats, roughly
     batch = config.batch_size * (config.round_updates * draw + 8 * config.levels * config.target_levels)
     if (needed := 4e-9 * (config.buffer_size * (2 * size + 5) + batch)) > MAX_GIGABYTES:
-        raise UserError(
-            f"This needs {needed:.0f} GB, over the limit of {MAX_GIGABYTES}. Lower the buffer or batch size."
-        )
+        raise UserError(f"This needs {needed:.0f} GB of {MAX_GIGABYTES} allowed. Lower --buffer-size or --batch-size.")
     return int(size), int(actions.n), int(actions.start)
 
 
@@ -562,18 +560,18 @@ class Flight:
 
 def require_finite(what: str, values: np.ndarray) -> None:
     if not np.isfinite(values).all():
-        raise UserError(
-            f"The environment gave NaN or infinity in {what}. Any checkpoint is unharmed; fix it, then resume."
-        )
+        raise UserError(f"The environment gave NaN or infinity in {what}. Fix it, then --resume the last checkpoint.")
 
 
-def evaluate(policy: Policy, config: Config, stop: Callable[[], Any] = bool, episodes: int = 100) -> np.ndarray | None:
-    """The greedy returns of the evaluation episodes, or None if `stop()` came true first."""
-    flights, returns = [Flight(config) for _ in range(min(config.num_envs, episodes))], []
-    flying, seeds = list(flights), iter(range(EVALUATION_SEED, EVALUATION_SEED + episodes))
+def evaluate(policy: Policy, config: Config, stopped: Callable[[], int]) -> np.ndarray | None:
+    """The greedy returns of the 100 evaluation episodes, or None if `stopped()` came true first."""
+    if stopped():
+        return None
+    flights, returns = [Flight(config) for _ in range(min(config.num_envs, 100))], []
+    flying, seeds = list(flights), iter(range(EVALUATION_SEED, EVALUATION_SEED + 100))
     for flight in flights:
         flight.reset(next(seeds))
-    while flying and not stop():
+    while flying and not stopped():
         for flight, action in zip(list(flying), policy.act([flight.obs for flight in flying]), strict=True):
             if flight.step(action)[2]:
                 returns.append(flight.total)
@@ -655,18 +653,21 @@ class Trainer:
         self.collect()
         if self.steps >= self.config.warmup_steps:
             self.agent.learn(self.replay, self.rng)
+        if sys.platform == "linux" and self.steps % 10_000 < self.config.num_envs * self.config.round_ticks:
+            # An environment's small leaks (Box2D has some) strand freed tensors in glibc's heap, by the gigabyte.
+            ctypes.CDLL(None).malloc_trim(0)
 
     def progress(self) -> float:
         """The share of the budget that is spent."""
         return max(self.episodes / (self.config.episodes or math.inf), self.steps / (self.config.steps or math.inf))
 
-    def passed(self, stop: Callable[[], Any]) -> bool:
+    def passed(self, stopped: Callable[[], int]) -> bool:
         """Whether the policy meets --stop-at. Tried if a recent episode met it and the steps have grown by a tenth."""
         goal = self.config.stop_at
         if goal is None:
             return False
         if self.steps > 1.1 * self.tested_step and (self.rows(last=20)[:, 2] >= goal).any():
-            returns = evaluate(self.agent.policy(), self.config, stop)
+            returns = evaluate(self.agent.policy(), self.config, stopped)
             if returns is not None:
                 self.tested_step, self.tested_mean = self.steps, float(returns.mean())
         return self.tested_step == self.steps and self.tested_mean >= goal
@@ -694,6 +695,10 @@ class Trainer:
                 self.new_episode(flight)
         self.started = time.monotonic() - state["seconds"]
 
+    def close(self) -> None:
+        for flight in self.flights:
+            flight.env.close()
+
 
 # ---- The run folder ----------------------------------------------------------------------------------------------
 
@@ -710,9 +715,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        raise UserError(
-            f"Cannot write {path}: {error.__context__ or error}. Check its space and permissions."
-        ) from None
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise UserError(f"Cannot write {path}: {cause}. Check the disk's space and the permissions.") from cause
     finally:
         with suppress(OSError):
             scratch.unlink()
@@ -745,8 +749,11 @@ class RunFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self.checkpoint = path, path / "checkpoint.pt"
         self.outdated = self.FILES[1:] if overwrite else ()  # the old run stays until the new one has a checkpoint
-        self.saved: tuple[int, State] | None = None
-        self.next_save = time.monotonic() + (10 if self.checkpoint.exists() else 0)  # a first one records the flags
+        self.saved: tuple[int, State] | None = None  # the steps and settings in the checkpoint
+        self.next_save = time.monotonic() + (10 if self.occupied() else 0)  # an early first one records the flags
+
+    def occupied(self) -> bool:
+        return any(os.path.exists(self.path / name) for name in self.FILES)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -775,6 +782,16 @@ class RunFolder:
             np.savetxt(file, trainer.rows(), "%d,%d,%.10g,%d,%.4g,%.3f", header=",".join(trainer.COLUMNS), comments="")
         self.next_save = time.monotonic() + max(10, 20 * (time.monotonic() - began))  # at most 5% of the time
 
+    def save_if_due(self, trainer: Trainer) -> None:
+        try:
+            if time.monotonic() >= self.next_save:
+                self.save(trainer)
+        except UserError as error:
+            if not (self.saved and isinstance(error.__cause__, PermissionError)):
+                raise
+            tqdm.write(f"{error} Training goes on.")  # Windows refuses while another program has the file open
+            self.next_save = time.monotonic() + 10
+
     def draw_curve(self, trainer: Trainer) -> None:
         from matplotlib.figure import Figure  # slow to import, and needed only here
 
@@ -796,21 +813,19 @@ class RunFolder:
 
 
 @contextmanager
-def caught_signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM in a list, so that the run can stop between two rounds."""
-    caught: list[int] = []
-    deadline = math.inf
+def caught_signals() -> Iterator[Callable[[], int]]:
+    """Holds back Ctrl-C and SIGTERM, so that the run stops between rounds. Yields a function: which came, or 0."""
+    caught, deadline = 0, math.inf
 
     def catch(n: int, _: object) -> None:
-        nonlocal deadline
+        nonlocal caught, deadline
         if time.monotonic() > deadline:  # asked again, and long after: the environment must have hung
             raise KeyboardInterrupt
-        caught.append(n)
-        deadline = min(deadline, time.monotonic() + 10)
+        caught, deadline = n, min(deadline, time.monotonic() + 10)
 
     before = {n: signal.signal(n, catch) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
-        yield caught
+        yield lambda: caught
     finally:
         for n, handler in before.items():
             signal.signal(n, handler)
@@ -837,7 +852,7 @@ class Progress:
         self.reported, self.bar.n = now, share
         self.bar.set_description_str(text)
         if self.bar.disable:
-            print(text, flush=True)
+            print(text)
 
     def close(self) -> None:
         self.bar.close()
@@ -851,7 +866,7 @@ def command(script: str, *arguments: object) -> str:
     return join([str(word) for word in (*words, *arguments)])
 
 
-def open_run(folder: RunFolder, settings: State, resume: bool, overwrite: bool) -> Trainer:
+def open_run(folder: RunFolder, settings: State, resume: bool) -> Trainer:
     if resume and folder.checkpoint.exists():
         state, _ = load_checkpoint(folder.checkpoint)
         trainer = Trainer(configure(settings, state["config"]))
@@ -861,7 +876,7 @@ def open_run(folder: RunFolder, settings: State, resume: bool, overwrite: bool) 
         return trainer
     if resume:
         print(f"No checkpoint in {folder.path}, so the run starts from scratch.")
-    elif not overwrite and any((folder.path / name).exists() for name in folder.FILES):
+    elif folder.occupied() and not folder.outdated:
         raise UserError(f"{folder.path} already holds a run. Add --resume or --overwrite, or change --out.")
     return Trainer(configure(settings))
 
@@ -871,36 +886,32 @@ def train(out: Path = DEFAULT_RUN, resume: bool = False, overwrite: bool = False
     if not resume:
         Flight(configure(settings)).env.close()  # a mistake here should not leave a folder behind
     folder = RunFolder(out, overwrite)
-    with folder.locked(), caught_signals() as signals:
-        trainer = open_run(folder, settings, resume, overwrite)
-        limit = trainer.flights[0].env.spec.max_episode_steps  # type: ignore[union-attr]
-        print(f"Training {trainer.config.algo} on {trainer.config.env} ({trainer.agent.device}), "
-              f"in episodes of at most {limit} steps.", flush=True)  # fmt: skip
+    with folder.locked(), caught_signals() as stopped, closing(open_run(folder, settings, resume)) as trainer:
+        config, limit = trainer.config, trainer.flights[0].env.spec.max_episode_steps  # type: ignore[union-attr]
+        print(f"Training {config.algo} on {config.env} ({trainer.agent.device}), at most {limit} steps an episode.")
         with closing(Progress(trainer)) as progress:
-            while not (trainer.passed(signals.__len__) or trainer.progress() >= 1 or (signals and trainer.steps)):
+            # A signal waits for a run's first round, so that no checkpoint holds an untried environment.
+            while not ((passed := trainer.passed(stopped)) or trainer.progress() >= 1 or (stopped() and trainer.steps)):
                 trainer.round()
                 progress.report()
-                if time.monotonic() >= folder.next_save:
-                    folder.save(trainer)
+                folder.save_if_due(trainer)
+        if passed:
+            print(f"The policy meets --stop-at {config.stop_at}. To train on, use --resume --stop-at none.")
         folder.save(trainer)
         folder.draw_curve(trainer)
         print(f"Wrote {', '.join(folder.FILES[:4])} in {out}: {trainer.episodes:,} episodes, {trainer.steps:,} steps.")
-        returns = None if signals else evaluate(trainer.agent.policy(), trainer.config, signals.__len__)
-    for flight in trainer.flights:
-        flight.env.close()
+        returns = evaluate(trainer.agent.policy(), config, stopped)
     if returns is None:
         print("Stopped. To continue:", command("iqn", "--resume", "--out", out))
-        return 128 + signals[0]
-    print(
-        f"The saved policy, greedy over {len(returns)} episodes: mean return {returns.mean():.5g} (std {returns.std():.3g})."
-    )
+        return 128 + stopped()
+    print(f"The saved policy, greedy over 100 episodes: mean return {returns.mean():.5g}, std {returns.std():.3g}.")
     print("Next:", command("export_onnx", out))
     return 0
 
 
 def run_command(work: Callable[[], int | None]) -> NoReturn:
     """Runs `work` as a program, in which a user's mistake costs a line or two and not a traceback."""
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # any path prints on any console
+    sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     try:
         sys.exit(work())
     except UserError as error:

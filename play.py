@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
@@ -39,8 +40,8 @@ class UserError(Exception):
 
 class Policy:
     def __init__(self, source: Path) -> None:
-        path = source / "policy.onnx" if source.is_dir() else source
-        if not path.is_file():
+        path = source / "policy.onnx" if os.path.isdir(source) else source
+        if not os.path.isfile(path):
             raise UserError(f"No policy at {path}. Train, then export with export_onnx.py (iqn-export) first.")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -95,8 +96,9 @@ def make_env(name: str, kwargs: dict[str, Any]) -> gym.Env:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             env = gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
-        ours = (f"No module named '{module.split('.')[0]}", "unexpected keyword argument", "max_episode_steps")
-        if module and not isinstance(error, gym.error.Error) and not any(text in str(error) for text in ours):
+        frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+        packages = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
+        if module and packages - {__name__, "gymnasium", "importlib"} and not isinstance(error, gym.error.Error):
             raise  # from the user's own code, where the traceback helps
         raise UserError(f"Cannot make {name}: {error}\nCheck --env and --env-kwargs.") from None
     for key, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
@@ -388,6 +390,7 @@ class Gif:
         frame = Image.frombytes("RGB", picture.get_size(), data, "raw", "RGBX").quantize(
             self.CLEAR, Image.Quantize.FASTOCTREE
         )
+        frame.putpalette(bytes(frame.getpalette() or ()).ljust(3 * (self.CLEAR + 1), b"\0"))
         if self.previous is None:
             self.file.writelines(GifImagePlugin.getheader(frame.copy(), info={"loop": 0})[0])
         else:
@@ -403,7 +406,7 @@ class Gif:
 @contextmanager
 def writing(path: Path, suffix: str) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole."""
-    if path.suffix.lower() != suffix or path.is_dir():
+    if path.suffix.lower() != suffix or os.path.isdir(path):
         raise UserError(f"{path} must be a file name that ends in {suffix}.")
     scratch = path.with_name(f".{path.name}.tmp")
     try:

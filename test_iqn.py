@@ -310,7 +310,7 @@ WINDY = "--env-kwargs", "enable_wind=true", "--buffer-size", 3000, "--hidden", 3
 
 
 def test_a_split_run_equals_a_straight_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(iqn, "evaluate", lambda *_: np.zeros(1))  # slow for a lander that hovers
+    monkeypatch.setattr(iqn, "evaluate", lambda *_: np.zeros(100))  # slow for a lander that hovers
     train(tmp_path / "straight", *WINDY, "--episodes", 40)
     train(tmp_path / "split", *WINDY, "--steps", 200)
     for episodes in 20, 35, 40:
@@ -358,6 +358,18 @@ def test_a_full_disk_leaves_the_run_whole(run, monkeypatch):
         with pytest.raises(iqn.UserError, match="No space left"):
             train(run, flag, "--env", "CartPole-v1", "--steps", 2000)
         assert contents(run) == before
+
+
+def test_a_log_held_open_on_windows_does_not_stop_training(run, monkeypatch):
+    def held(*_, **__):
+        raise PermissionError(13, "Access is denied")
+
+    folder = iqn.RunFolder(run, overwrite=False)
+    trainer, folder.next_save = iqn.open_run(folder, {}, resume=True), 0
+    trainer.round()
+    monkeypatch.setattr(np, "savetxt", held)
+    folder.save_if_due(trainer)
+    assert checkpoint(run)["replay"]["added"] == trainer.steps
 
 
 def test_a_new_learning_rate_takes_effect(run):
@@ -447,6 +459,7 @@ def test_resume_across_devices(tmp_path):
         ("--env LunarLandr-v3", "LunarLander"),
         ("--env LunarLander-v2", "v3"),
         ("--env no_such_module:Env-v0", "no_such_module"),
+        ("--env C:/envs/mine.py:Env-v0", "Check --env"),
         ("--env Pendulum-v1", "Discrete"),
         ("--env-kwargs wind=true", "'wind'"),
         ("--env-kwargs gravity=-50", "between -12 and 0"),
