@@ -1,0 +1,73 @@
+"""Time the three commands as a user runs them, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from bench.jobs import Result
+
+FRESH_SEED = 20_000  # 500 episodes from here on, which neither training nor tuning has flown
+
+
+class Finished(NamedTuple):
+    output: str
+    seconds: float
+    megabytes: float
+
+
+def start(script: str, *flags: object, **options: Any) -> subprocess.Popen:
+    command = [sys.executable, script, *map(str, flags)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def run(script: str, *flags: object, status: int = 0) -> Finished:
+    began, process = time.perf_counter(), start(script, *flags)
+    assert process.stdout is not None
+    output = process.stdout.read()
+    _, waited, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(waited) != status:
+        raise RuntimeError(f"{process.args!r} printed:\n{output}")
+    return Finished(output, time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6)
+
+
+def simulator_seconds(steps: int) -> float:
+    """What LunarLander alone needs for that many random steps, going by 50,000 of them."""
+    env = gym.make("LunarLander-v3")
+    actions = np.random.default_rng(0).integers(4, size=50_000).tolist()
+    env.reset(seed=0)
+    began = time.perf_counter()
+    for action in actions:
+        if any(env.step(action)[2:4]):
+            env.reset()
+    return (time.perf_counter() - began) * steps / len(actions)
+
+
+def export_and_play(folder: str | Path, *export_flags: str) -> Result:
+    run("export_onnx.py", folder, *export_flags)
+    played = run("play.py", folder, "--json", "--episodes", 500, "--seed", FRESH_SEED)
+    return json.loads(played.output.splitlines()[-1])
+
+
+def read_log(folder: str | Path) -> np.ndarray:
+    return np.genfromtxt(Path(folder, "episodes.csv"), delimiter=",", names=True, ndmin=1)
+
+
+def whole_run(flags: str, seed: int, export_risk: str | None = None) -> Result:
+    """Train, export, and fly 500 fresh episodes; with `export_risk`, again under that measure."""
+    with tempfile.TemporaryDirectory() as folder:
+        training, log = run("iqn.py", *flags.split(), "--seed", seed, "--out", folder), read_log(folder)
+        result: Result = {"seconds": training.seconds, "megabytes": training.megabytes, "steps": log["step"][-1]}
+        if not flags:
+            result["simulator_seconds"] = simulator_seconds(log["step"][-1])
+        result["curve"] = [log["step"].tolist(), log["return_"].tolist()]
+        if export_risk:
+            result["export_risk"] = export_and_play(folder, "--risk", export_risk)
+        return result | export_and_play(folder)

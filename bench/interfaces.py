@@ -1,0 +1,108 @@
+"""Time everything else that users call. Needs a display for --render. Run: xvfb-run python -m bench.interfaces"""
+
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+import play
+from bench.commands import Finished, read_log, run, simulator_seconds
+from bench.jobs import Result, print_table, run_all
+
+POLICY = Path("docs/policy.onnx")
+
+
+def cost(finished: Finished) -> str:
+    return f"{finished.seconds:.2f} s, {finished.megabytes:.0f} MB"
+
+
+def steps_in(episodes: int) -> int:
+    policy, env = play.Policy(POLICY), gym.make("LunarLander-v3")
+    return sum(len(play.fly(policy, env, seed).rewards) for seed in range(episodes))
+
+
+def start_up() -> Result:
+    run("iqn.py", "--help")  # so that all are timed with the libraries in the disk cache
+    return {
+        "`import torch`, for scale": cost(run("-c", "import torch")),
+        "`iqn.py --help`": cost(run("iqn.py", "--help")),
+        "`iqn.py`, refusing an environment": cost(run("iqn.py", "--env", "Pendulum-v1", status=1)),
+        "`export_onnx.py`, refusing a path": cost(run("export_onnx.py", "nowhere", status=1)),
+        "`play.py`, refusing a path": cost(run("play.py", "nowhere", status=1)),
+        "`play.py --episodes 1`": cost(run("play.py", POLICY, "--episodes", 1)),
+    }
+
+
+def decision() -> Result:
+    from stable_baselines3 import DQN
+
+    def microseconds(call: Callable[[], object]) -> float:
+        return float(np.median(timeit.repeat(call, number=1000, repeat=9))) * 1000
+
+    session, obs = play.Policy(POLICY).session, np.ones((256, 8), np.float32)
+    peer = DQN("MlpPolicy", "LunarLander-v3", policy_kwargs={"net_arch": [256, 256]}, device="cpu")
+    calls = {
+        "One ONNX decision, all three outputs": lambda: session.run(None, {"obs": obs[:1]}),
+        "One ONNX decision, `action` alone": lambda: session.run(["action"], {"obs": obs[:1]}),
+        "256 ONNX decisions in a batch": lambda: session.run(None, {"obs": obs}),
+        "Stable-Baselines3's `predict`, the Zoo's DQN": lambda: peer.predict(obs[0], deterministic=True),
+    }
+    return {name: f"{microseconds(call):.1f} µs" for name, call in calls.items()}
+
+
+def playing() -> Result:
+    headless = run("play.py", POLICY, "--episodes", 1000)
+    ratio = headless.seconds / simulator_seconds(steps_in(1000))
+    result = {"`play.py --episodes 1000`": f"{cost(headless)}; {ratio:.2f} × the simulator"}
+    with tempfile.TemporaryDirectory() as folder:
+        for episodes in 1, 20:
+            recording = run("play.py", POLICY, "--episodes", episodes, "--record", Path(folder, "a.gif"))
+            size = Path(folder, "a.gif").stat().st_size / 1e6
+            result[f"`play.py --record`, {episodes} episodes"] = f"{cost(recording)}; a file of {size:.1f} MB"
+        result["`play.py --plot`, 100 episodes"] = cost(
+            run("play.py", POLICY, "--episodes", 100, "--plot", Path(folder, "a.png"))
+        )
+    return result
+
+
+def window() -> Result:
+    policy, stamps = play.Policy(POLICY), []
+    env = play.open_env(policy, {}, pictures=True)
+    screen, painter = play.Window(env.metadata["render_fps"]), play.Painter(policy, env)
+
+    def watch(episode: play.Episode, q: np.ndarray, quantiles: np.ndarray) -> None:
+        screen.show(painter.paint(episode, q, quantiles))
+        stamps.append((time.perf_counter(), time.process_time()))
+
+    for seed in range(3):
+        play.fly(policy, env, seed, watch)
+    wall, busy = np.diff(stamps, axis=0).mean(0)
+    return {"`play.py --render`": f"{1 / wall:.1f} frames a second, at {1000 * busy:.1f} ms of work each"}
+
+
+def sizes() -> Result:
+    result = {}
+    for name, flags in {
+        "default": "",
+        "`--hidden 512`": "--hidden 512",
+        "500 observations, 50 actions": "--env bench.wide:Wide-v0",
+    }.items():
+        with tempfile.TemporaryDirectory() as folder:
+            training, log = run("iqn.py", *flags.split(), "--steps", 40_000, "--out", folder), read_log(folder)
+            each = 1e6 * log["seconds"][-1] / log["step"][-1]
+            result[f"Train 40,000 steps, {name}"] = f"{cost(training)}; {each:.0f} µs a step"
+            result[f"Export, {name}"] = cost(run("export_onnx.py", folder))
+    return result
+
+
+def main() -> None:
+    done = run_all("interfaces", {job.__name__: job for job in (start_up, decision, playing, window, sizes)})
+    print_table(["Interface", "Cost"], [list(row) for result in done.values() for row in result.items()])
+
+
+if __name__ == "__main__":
+    main()
