@@ -727,7 +727,8 @@ def load_checkpoint(path: Path) -> tuple[State, str]:
     try:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-            if zipfile.ZipFile(file).testzip():  # torch.load would not notice a flipped bit
+            archive = zipfile.ZipFile(file)  # torch.load misses a flipped bit, even one that marks a tensor a folder
+            if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
                 raise ValueError
             file.seek(0)
             state = torch.load(file, map_location="cpu", weights_only=True)

@@ -307,8 +307,8 @@ class Painter:
         self.panel.fill(PAPER)
         self.write(f"seed {episode.seed}, step {len(episode.rewards)}", GREY, topleft=(14, 12))
         self.write(f"return so far {episode.total:.4g}", INK, topright=(self.RIGHT, 12))
-        score = "mean" if self.policy.risk == "neutral" else self.policy.risk
-        self.write(f"▶ chosen action     | its score ({score})", GREY, topleft=(14, 36))
+        score = "mean" if self.policy.risk == "neutral" else f"score under {self.policy.risk}"
+        self.write(f"▶ chosen action      white line: {score}", GREY, topleft=(14, 36))
         shown = np.sort(np.argsort(-q, kind="stable")[: self.ROWS])
         self.draw_axis(quantiles[shown], fresh=not episode.rewards)
         pixels, height = np.arange(self.LEFT, self.RIGHT + 1), (self.BOTTOM - self.TOP) / len(shown)

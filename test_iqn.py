@@ -516,18 +516,19 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
-@pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "foreign", "pickle", "hollow", "newer"])
+@pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "folder", "foreign", "pickle", "hollow", "newer"])
 def test_a_bad_checkpoint_is_refused_and_left_alone(run, damage, monkeypatch):
     monkeypatch.chdir(run)
     path = run / "checkpoint.pt"
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    folder_flag = data.rindex(b"archive/data/3") - 8  # in the zip's directory, which no checksum covers
+    data[folder_flag if damage == "folder" else len(data) // 2] ^= 0x10
     others = {"foreign": {"w": torch.ones(1)}, "pickle": Trap(), "hollow": {"format": 1}}
     others["newer"] = checkpoint(run) | {"format": iqn.FORMAT + 1}
     if damage in others:
         torch.save(others[damage], path)
     else:
-        path.write_bytes(data[: {"empty": 0, "truncated": 1000, "flipped": None}[damage]])
+        path.write_bytes(data[: {"empty": 0, "truncated": 1000}.get(damage)])
     before = contents(run)
     for action in (lambda: train(run, "--resume")), (lambda: export_onnx.export(run)):
         with pytest.raises(iqn.UserError, match="Upgrade" if damage == "newer" else "damaged"):
