@@ -138,5 +138,5 @@ def control(seed: int) -> Result:
         ),
     )  # fmt: skip
     # Our reward unit comes to about 10 on the lander, whose raw observations already have about our spread.
-    tenth = partial(gym.wrappers.TransformReward, func=lambda reward: reward / 10)
+    tenth = partial(gym.wrappers.TransformReward, func=lambda reward: float(reward) / 10)
     return stable_baselines(DQN, settings, seed, budget, n_envs=ours.num_envs, wrapper_class=tenth)
