@@ -111,8 +111,9 @@ def open_env(policy: Policy, overrides: dict[str, Any], pictures: bool) -> gym.E
     kwargs = {key: value for key, value in (policy.env_kwargs | overrides).items() if key != "render_mode"}
     env = make_env(policy.env, kwargs)
     if pictures and "rgb_array" in env.metadata.get("render_modes", ()):
-        env.close()
-        env = make_env(policy.env, kwargs | {"render_mode": "rgb_array"})
+        with suppress(UserError):  # if its constructor takes no render_mode, the distributions are drawn alone
+            plain, env = env, make_env(policy.env, kwargs | {"render_mode": "rgb_array"})
+            plain.close()
     sizes = gym.spaces.flatdim(env.observation_space), getattr(env.action_space, "n", None)
     if sizes != (policy.obs_size, policy.actions):
         raise UserError(f"{policy.env} has other observations or actions than the policy. Check --env-kwargs.")
@@ -213,7 +214,7 @@ class Score:
     def describe(self) -> str:
         summary, count = self.summary(), len(self.returns)
         shares = ", ".join(f"{self.outcomes.count(name) / count:.1%} {name}" for name in sorted(set(self.outcomes)))
-        text = "{episodes} episodes: mean return {mean:.4g}, std {std:.3g}, worst 5% {worst_5_percent:.4g}; " + shares
+        text = "{episodes} episodes: mean return {mean:.5g}, std {std:.3g}, worst 5% {worst_5_percent:.5g}; " + shares
         if self.steps:
             text += (
                 "\nThe 10-90% band held {coverage:.0%} of real returns ({below_band:.0%} under, {above_band:.0%} over)."
@@ -444,7 +445,7 @@ def play(args: argparse.Namespace) -> dict[str, Any]:
             for seed in range(args.seed, args.seed + args.episodes):
                 score.add(fly(policy, env, seed, watch if screens else None))
                 if not args.json:
-                    print(f"seed {seed}: return {score.returns[-1]:.4g}, {score.outcomes[-1]}", flush=bool(screens))
+                    print(f"seed {seed}: return {score.returns[-1]:.5g}, {score.outcomes[-1]}", flush=bool(screens))
         print(score.describe() if score.returns else "Stopped before an episode had ended.")
         if gif:
             gif.write(b";")  # the format's end mark

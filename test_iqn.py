@@ -38,6 +38,7 @@ class Bandit(gym.Env):
     """One step. `game` names what each action pays."""
 
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    metadata = {"render_modes": ["rgb_array"]}  # promised, though the constructor takes no render_mode
 
     def __init__(self, game="gamble", unit=1.0):
         self.game, self.unit = game, unit
@@ -630,7 +631,7 @@ def test_risk_at_export_changes_the_choice_but_not_the_distribution(tmp_path):
     np.testing.assert_array_equal(neutral[2], averse[2])
 
 
-def test_ddqn_exports_one_value_for_each_action(tmp_path):
+def test_ddqn_exports_one_value_for_each_action_and_draws(tmp_path):
     train(tmp_path, "--algo", "ddqn", "--env", BANDIT, "--steps", 512, "--warmup-steps", 0)
     export_onnx.export(tmp_path)
     _, q, quantiles = play.Policy(tmp_path).decide(np.ones(1, "f"))
