@@ -120,7 +120,7 @@ class Config:
             raise UserError(f"--buffer-size must hold a round, which is {self.num_envs * self.round_ticks} steps.")
 
 
-DDQN_DEFAULTS: State = {"kappa": 1.0, "kappa_steps": 0, "adam_eps": 3e-4}  # where its own tuning led elsewhere
+DDQN_DEFAULTS: State = {"kappa": 4.0, "kappa_steps": 0, "adam_eps": 3e-4}  # where its own tuning led elsewhere
 
 
 def flag(name: str) -> str:

@@ -11,7 +11,7 @@ from bench.jobs import Result, print_table, run_all
 from bench.referee import Referee
 
 WIND, AVERSE, OPTIMISTIC = "--env-kwargs enable_wind=true", "cvar:0.6", "wang:0.5"
-LONGER = ", 2000 episodes"  # these runs begin as their shorter twins do, so they solve at the same step
+LONGER = ", 2000 episodes"  # such a run begins as its shorter twin does, so it solves at the same step
 ROWS = {  # name: flags, seeds
     "IQN, calm": ("", 10),
     "DDQN, calm": ("--algo ddqn", 5),
@@ -20,7 +20,6 @@ ROWS = {  # name: flags, seeds
     "DDQN, wind": (f"--algo ddqn {WIND}", 5),
     f"IQN {AVERSE}, wind": (f"--risk {AVERSE} {WIND}", 5),
     f"IQN, wind{LONGER}": (f"--episodes 2000 {WIND}", 5),
-    f"IQN {AVERSE}, wind{LONGER}": (f"--episodes 2000 --risk {AVERSE} {WIND}", 5),
 }
 EXPORT_RISK = {"IQN, wind": "cvar:0.25"}
 FIRST_SEED = 200  # tuning used none of the seeds from 200 to 299
