@@ -62,7 +62,9 @@ def playing() -> Result:
         for episodes in 1, 20:
             recording = run("play.py", POLICY, "--episodes", episodes, "--record", Path(folder, "a.gif"))
             size = Path(folder, "a.gif").stat().st_size / 1e6
-            result[f"`play.py --record`, {episodes} episodes"] = f"{cost(recording)}; a file of {size:.1f} MB"
+            result[f"`play.py --record`, {episodes} episode{'s' * (episodes > 1)}"] = (
+                f"{cost(recording)}; a file of {size:.1f} MB"
+            )
         result["`play.py --plot`, 100 episodes"] = cost(
             run("play.py", POLICY, "--episodes", 100, "--plot", Path(folder, "a.png"))
         )
