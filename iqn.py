@@ -37,6 +37,7 @@ import torch
 import torch.nn.functional as F
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
+from torch.optim.adam import adam
 from tqdm import tqdm
 
 FORMAT = 1  # of checkpoint.pt
@@ -296,7 +297,7 @@ class Policy(nn.Module):
         features = self.features(obs)
         q = F.linear(features, self.q_weights)
         quantiles = F.linear(features.unsqueeze(1) * self.head, self.embedded)
-        return q.argmax(1) + self.first_action, q, quantiles.sort().values
+        return q.argmax(1) + self.first_action, q, quantiles.topk(len(self.embedded), largest=False).values  # sorted
 
 
 # ---- The loss ----------------------------------------------------------------------------------------------------
@@ -394,6 +395,30 @@ class Moments:
 # ---- The agent ---------------------------------------------------------------------------------------------------
 
 
+class Adam:
+    """torch.optim's Adam, called as a function. Its class would import PyTorch's compiler, and slow every step."""
+
+    def __init__(self, network: Network, config: Config) -> None:
+        self.weights = list(network.parameters())
+        self.state = {name: [torch.zeros_like(weight) for weight in self.weights] for name in ("exp_avg", "exp_avg_sq")}
+        self.state["step"] = [weight.new_zeros(()) for weight in self.weights]
+        self.options: State = dict(beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps, fused=True)
+
+    def descend(self, loss: Tensor, lr: float) -> None:
+        gradients, (means, squares, steps) = list(torch.autograd.grad(loss, self.weights)), self.state.values()
+        with torch.no_grad():
+            adam(self.weights, gradients, means, squares, [], steps, lr=lr, weight_decay=0, amsgrad=False,
+                 maximize=False, **self.options)  # fmt: skip
+
+    def state_dict(self) -> dict[int, State]:
+        return {i: {name: tensors[i] for name, tensors in self.state.items()} for i in range(len(self.weights))}
+
+    def load_state_dict(self, state: dict[int, State]) -> None:
+        for i, saved in state.items():
+            for name, tensor in saved.items():
+                self.state[name][i].copy_(tensor)
+
+
 class Agent:
     """Three copies of the network. `online` learns and explores, `target` trails it and values the next state,
     and `average` trails it far more slowly, which makes it the steadiest pilot: it is the policy that ships."""
@@ -404,8 +429,7 @@ class Agent:
         torch.manual_seed(config.seed)  # for the first weights; NumPy draws everything else
         self.online = Network(obs_size, actions, config).to(self.device)
         self.target, self.average = copy.deepcopy(self.online), copy.deepcopy(self.online)
-        betas = config.adam_beta1, config.adam_beta2
-        self.optimiser = torch.optim.Adam(self.online.parameters(), config.lr, betas, config.adam_eps, fused=True)
+        self.adam = Adam(self.online, config)
         self.grid = midpoints(config.policy_levels).to(self.device)
         self.risk_levels = distort(config.risk, self.grid)
         self.obs_moments, self.return_moments = Moments(obs_size), Moments(1)
@@ -446,8 +470,8 @@ class Agent:
         targets = self.targets(self.tensor(rewards / unit), next_inputs, self.tensor(discounts), target_levels)
 
         # A wide κ learns fast but pulls the quantiles together, so it narrows as training goes on.
-        kappa = config.kappa * 10.0 * fade(config.kappa_steps, replay.added, floor=0.1)
-        self.optimiser.param_groups[0]["lr"] = config.lr * fade(config.lr_steps, replay.added)
+        kappa = 10 * config.kappa * fade(config.kappa_steps, replay.added, floor=0.1)
+        lr = config.lr * fade(config.lr_steps, replay.added)
         batches = inputs.chunk(count), torch.from_numpy(actions).to(self.device).chunk(count), targets.chunk(count, 1)
         for x, action, target, levels in zip(*batches, self.draw_levels(count, config.levels, rng), strict=True):
             predictions = self.online.quantiles(self.online.trunk(x), action, levels)
@@ -455,13 +479,11 @@ class Agent:
                 loss = F.smooth_l1_loss(predictions, target, beta=kappa)
             else:
                 loss = quantile_huber_loss(predictions, target, levels, kappa)
-            self.optimiser.zero_grad()
-            loss.backward()
-            self.optimiser.step()
+            self.adam.descend(loss, lr)
         self.updates += count
 
         with torch.no_grad():
-            weights = list(self.online.parameters())
+            weights = self.adam.weights
             if not (loss + sum(weight.sum() for weight in weights)).isfinite():
                 raise UserError("The loss became NaN or infinite. Any checkpoint is unharmed; try a lower --lr.")
             average_rate = max(config.average_rate, 8 / (8 + self.updates))  # quick at first, to forget the start
@@ -470,17 +492,16 @@ class Agent:
                     trailing.lerp_(weight, 1 - (1 - rate) ** count)
 
     def parts(self) -> State:
-        return {name: getattr(self, name) for name in ("online", "target", "average", "obs_moments", "return_moments")}
+        names = "online", "target", "average", "adam", "obs_moments", "return_moments"
+        return {name: getattr(self, name) for name in names}
 
     def state_dict(self) -> State:
-        state = {name: part.state_dict() for name, part in self.parts().items()}
-        return state | {"updates": self.updates, "adam": self.optimiser.state_dict()["state"]}
+        return {name: part.state_dict() for name, part in self.parts().items()} | {"updates": self.updates}
 
     def load_state_dict(self, state: State) -> None:
         for name, part in self.parts().items():
             part.load_state_dict(state[name])
         self.updates = state["updates"]
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state["adam"]})  # keeps today's flags
 
 
 def fade(hold: int, steps: int, floor: float = 0.2) -> float:
@@ -749,7 +770,7 @@ class RunFolder:
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self.checkpoint = path, path / "checkpoint.pt"
-        self.outdated = self.FILES[1:] if overwrite else ()  # the old run stays until the new one has a checkpoint
+        self.overwrite = overwrite  # the old run stays whole until the new one has a checkpoint
         self.saved: tuple[int, State] | None = None  # the steps and settings in the checkpoint
         self.next_save = time.monotonic() + (10 if self.occupied() else 0)  # an early first one records the flags
 
@@ -773,9 +794,10 @@ class RunFolder:
         if self.saved != (trainer.steps, settings):  # an unchanged run keeps its bytes, and so its export stays current
             with replacing(self.checkpoint) as file:
                 torch.save(trainer.state_dict(), file)
-        for name in self.outdated:
-            (self.path / name).unlink(missing_ok=True)
-        self.saved, self.outdated = (trainer.steps, settings), ()
+        if self.overwrite and not self.saved:
+            for name in self.FILES[1:]:
+                (self.path / name).unlink(missing_ok=True)
+        self.saved = trainer.steps, settings
         versions = {"python": sys.version.split()[0]} | {lib.__name__: lib.__version__ for lib in (torch, gym, np)}
         with replacing(self.path / "config.json") as file:
             file.write(json.dumps(settings | {"versions": versions}, indent=2, ensure_ascii=False).encode() + b"\n")
@@ -877,7 +899,7 @@ def open_run(folder: RunFolder, settings: State, resume: bool) -> Trainer:
         return trainer
     if resume:
         print(f"No checkpoint in {folder.path}, so the run starts from scratch.")
-    elif folder.occupied() and not folder.outdated:
+    elif folder.occupied() and not folder.overwrite:
         raise UserError(f"{folder.path} already holds a run. Add --resume or --overwrite, or change --out.")
     return Trainer(configure(settings))
 

@@ -214,7 +214,8 @@ class Score:
     def describe(self) -> str:
         summary, count = self.summary(), len(self.returns)
         shares = ", ".join(f"{self.outcomes.count(name) / count:.1%} {name}" for name in sorted(set(self.outcomes)))
-        text = "{episodes} episodes: mean return {mean:.5g}, std {std:.3g}, worst 5% {worst_5_percent:.5g}; " + shares
+        text = f"{count} episode{'s' * (count > 1)}: "
+        text += "mean return {mean:.5g}, std {std:.3g}, worst 5% {worst_5_percent:.5g}; " + shares
         if self.steps:
             text += (
                 "\nThe 10-90% band held {coverage:.0%} of real returns ({below_band:.0%} under, {above_band:.0%} over)."

@@ -1,5 +1,6 @@
 """Every expected value here is worked by hand or known from the environment, never copied from a run."""
 
+import copy
 import csv
 import itertools
 import json
@@ -233,6 +234,22 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
     assert set(drawn[:, 0]) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
 
 
+def test_our_call_of_adam_equals_pytorchs_class():
+    config = iqn.Config(hidden=4, cosines=2)
+    ours = iqn.Network(3, 2, config)
+    theirs = copy.deepcopy(ours)
+    adam = iqn.Adam(ours, config)
+    reference = torch.optim.Adam(theirs.parameters(), 0.1, (config.adam_beta1, config.adam_beta2), config.adam_eps)
+    for _ in range(5):
+        our_loss, their_loss = (sum((w - 1).square().sum() for w in network.parameters()) for network in (ours, theirs))
+        adam.descend(our_loss, 0.1)
+        reference.zero_grad()
+        their_loss.backward()
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(adam.state_dict(), reference.state_dict()["state"])
+
+
 def test_moments_match_numpy():
     rows, moments = np.random.default_rng(0).normal(1e6, 3, (100, 2)), iqn.Moments(2)
     for batch in np.split(rows, [1, 1, 40]):
@@ -346,6 +363,23 @@ def test_signals_and_a_second_trainer(tmp_path):
         flags = ["--resume"]
     train(out, "--resume")
     assert_same_run(tmp_path / "straight", out)
+
+
+def test_a_run_written_by_release_0_1_0_opens_whole(tmp_path):
+    """docs/formats/1 is 1,024 steps of CartPole, and the policy that the same release exported from it."""
+    run = shutil.copytree(ROOT / "docs" / "formats" / "1", tmp_path / "run")
+    before, old_policy, old_returns = checkpoint(run), play.Policy(run), fly(run)["returns"]
+    after = iqn.open_run(iqn.RunFolder(run, overwrite=False), {}, resume=True).state_dict()
+    for part in "agent", "replay", "log":
+        torch.testing.assert_close(after[part], before[part], rtol=0, atol=0)
+    assert after["flights"] == before["flights"] and after["config"].items() >= before["config"].items()
+    export_onnx.export(run)
+    obs = {"obs": iqn.Steps(*before["replay"]["rows"]).obs.numpy()}
+    for new, old in zip(play.Policy(run).session.run(None, obs), old_policy.session.run(None, obs), strict=True):
+        np.testing.assert_allclose(new, old, atol=1e-4)
+    assert fly(run)["returns"] == old_returns
+    assert train(run, "--resume", "--steps", 2048) == 0
+    assert checkpoint(run)["agent"]["updates"] > before["agent"]["updates"]
 
 
 def test_a_full_disk_leaves_the_run_whole(run, monkeypatch):

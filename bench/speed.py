@@ -20,8 +20,6 @@ SIDES = {  # function: title, seeds. Our tuning used none of ours
 
 
 def ours(seed: int) -> Result:
-    import torch._dynamo  # noqa: F401  # the first optimiser would import it on the clock
-
     import iqn
 
     referee = Referee()
