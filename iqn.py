@@ -249,7 +249,11 @@ class Network(nn.Module):
         super().__init__()
         hidden = config.hidden
         self.trunk = nn.Sequential(  # ψ
-            nn.Linear(obs_size, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()
+            nn.Linear(obs_size, hidden),
+            nn.ReLU(inplace=True),
+            nn.Linear(hidden, hidden),
+            nn.LayerNorm(hidden),
+            nn.ReLU(inplace=True),
         )
         self.head = nn.Parameter(torch.zeros(actions, hidden))  # f
         self.frequencies = nn.Buffer(math.pi * torch.arange(config.cosines), persistent=False)
@@ -399,7 +403,7 @@ class Adam:
     """torch.optim's Adam, called as a function. Its class would import PyTorch's compiler, and slow every step."""
 
     def __init__(self, network: Network, config: Config) -> None:
-        self.weights = list(network.parameters())
+        self.weights: list[Tensor] = list(network.parameters())
         self.state = {name: [torch.zeros_like(weight) for weight in self.weights] for name in ("exp_avg", "exp_avg_sq")}
         self.state["step"] = [weight.new_zeros(()) for weight in self.weights]
         self.options: State = dict(beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps, fused=True)
