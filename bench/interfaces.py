@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 
 import play
 from bench.commands import Finished, read_log, run, simulator_seconds
@@ -40,18 +41,26 @@ def start_up() -> Result:
 def decision() -> Result:
     from stable_baselines3 import DQN
 
-    def microseconds(call: Callable[[], object]) -> float:
-        return float(np.median(timeit.repeat(call, number=1000, repeat=9))) * 1000
-
     session, obs = play.Policy(POLICY).session, np.ones((256, 8), np.float32)
     peer = DQN("MlpPolicy", "LunarLander-v3", policy_kwargs={"net_arch": [256, 256]}, device="cpu")
-    calls = {
-        "One ONNX decision, all three outputs": lambda: session.run(None, {"obs": obs[:1]}),
-        "One ONNX decision, `action` alone": lambda: session.run(["action"], {"obs": obs[:1]}),
+    one, action, binding = obs[:1], np.zeros(1, np.int64), session.io_binding()
+    binding.bind_cpu_input("obs", one)
+    binding.bind_ortvalue_output("action", onnxruntime.OrtValue.ortvalue_from_numpy(action))
+
+    def bound() -> int:
+        one[0] = obs[1]
+        session.run_with_iobinding(binding)
+        return action.item()
+
+    calls: dict[str, Callable[[], object]] = {
+        "One ONNX decision, all three outputs": lambda: session.run(None, {"obs": one}),
+        "One ONNX decision, `action` alone": lambda: session.run(["action"], {"obs": one}),
+        "One ONNX decision, with `io_binding`": bound,
         "256 ONNX decisions in a batch": lambda: session.run(None, {"obs": obs}),
         "Stable-Baselines3's `predict`, the Zoo's DQN": lambda: peer.predict(obs[0], deterministic=True),
     }
-    return {name: f"{microseconds(call):.1f} µs" for name, call in calls.items()}
+    turns = [[timeit.timeit(call, number=500) / 500 for call in calls.values()] for _ in range(21)]  # so noise hits all
+    return {name: f"{1e6 * seconds:.1f} µs" for name, seconds in zip(calls, np.median(turns, axis=0), strict=True)}
 
 
 def playing() -> Result:
