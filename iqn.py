@@ -404,23 +404,26 @@ class Adam:
 
     def __init__(self, network: Network, config: Config) -> None:
         self.weights: list[Tensor] = list(network.parameters())
-        self.state = {name: [torch.zeros_like(weight) for weight in self.weights] for name in ("exp_avg", "exp_avg_sq")}
-        self.state["step"] = [weight.new_zeros(()) for weight in self.weights]
+        self.state = [
+            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
+            for weight in self.weights
+        ]
         self.options: State = dict(beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps, fused=True)
 
     def descend(self, loss: Tensor, lr: float) -> None:
-        gradients, (means, squares, steps) = list(torch.autograd.grad(loss, self.weights)), self.state.values()
+        gradients = list(torch.autograd.grad(loss, self.weights))
+        means, squares, steps = ([state[name] for state in self.state] for name in ("exp_avg", "exp_avg_sq", "step"))
         with torch.no_grad():
             adam(self.weights, gradients, means, squares, [], steps, lr=lr, weight_decay=0, amsgrad=False,
                  maximize=False, **self.options)  # fmt: skip
 
     def state_dict(self) -> dict[int, State]:
-        return {i: {name: tensors[i] for name, tensors in self.state.items()} for i in range(len(self.weights))}
+        return dict(enumerate(self.state))
 
     def load_state_dict(self, state: dict[int, State]) -> None:
         for i, saved in state.items():
             for name, tensor in saved.items():
-                self.state[name][i].copy_(tensor)
+                self.state[i][name].copy_(tensor)
 
 
 class Agent:
