@@ -7,12 +7,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from bench.jobs import Result
+from bench.referee import ENV
 
 FRESH_SEED = 20_000  # 500 episodes from here on, which neither training nor tuning has flown
 
@@ -23,9 +24,9 @@ class Finished(NamedTuple):
     megabytes: float
 
 
-def start(script: str, *flags: object, **options: Any) -> subprocess.Popen:
+def start(script: str, *flags: object) -> subprocess.Popen:
     command = [sys.executable, script, *map(str, flags)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def run(script: str, *flags: object, status: int = 0) -> Finished:
@@ -40,7 +41,7 @@ def run(script: str, *flags: object, status: int = 0) -> Finished:
 
 def simulator_seconds(steps: int) -> float:
     """What LunarLander alone needs for that many random steps, going by 50,000 of them."""
-    env = gym.make("LunarLander-v3")
+    env = gym.make(ENV)
     actions = np.random.default_rng(0).integers(4, size=50_000).tolist()
     env.reset(seed=0)
     began = time.perf_counter()

@@ -13,6 +13,7 @@ import onnxruntime
 import play
 from bench.commands import Finished, read_log, run, simulator_seconds
 from bench.jobs import Result, print_table, run_all
+from bench.referee import ENV
 
 POLICY = Path("docs/policy.onnx")
 
@@ -22,7 +23,7 @@ def cost(finished: Finished) -> str:
 
 
 def steps_in(episodes: int) -> int:
-    policy, env = play.Policy(POLICY), gym.make("LunarLander-v3")
+    policy, env = play.Policy(POLICY), gym.make(ENV)
     return sum(len(play.fly(policy, env, seed).rewards) for seed in range(episodes))
 
 
@@ -42,7 +43,7 @@ def decision() -> Result:
     from stable_baselines3 import DQN
 
     session, obs = play.Policy(POLICY).session, np.ones((256, 8), np.float32)
-    peer = DQN("MlpPolicy", "LunarLander-v3", policy_kwargs={"net_arch": [256, 256]}, device="cpu")
+    peer = DQN("MlpPolicy", ENV, policy_kwargs={"net_arch": [256, 256]}, device="cpu")
     one, action, binding = obs[:1], np.zeros(1, np.int64), session.io_binding()
     binding.bind_cpu_input("obs", one)
     binding.bind_ortvalue_output("action", onnxruntime.OrtValue.ortvalue_from_numpy(action))
