@@ -5,12 +5,12 @@ import logging
 import os
 import warnings
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 import onnx
 import onnxruntime
 import torch
+from torch import Tensor, nn
 
 import iqn
 
@@ -18,22 +18,35 @@ FORMAT = 1  # of policy.onnx
 CHECKED_OBSERVATIONS = 1024
 
 
-def real_observations(checkpoint: iqn.State, config: iqn.Config) -> np.ndarray:
-    """Observations from all over the run's replay, or from random play if the run was too short."""
-    obs = iqn.Steps(*checkpoint["replay"]["rows"]).obs
-    if len(obs) >= CHECKED_OBSERVATIONS:
-        return np.asarray(obs)[np.linspace(0, len(obs) - 1, CHECKED_OBSERVATIONS, dtype=int)]
-    trainer = iqn.Trainer(iqn.Config(env=config.env, env_kwargs=config.env_kwargs, epsilon=1))
-    while trainer.steps < CHECKED_OBSERVATIONS:
-        trainer.collect()
-    return trainer.replay.rows.obs[:CHECKED_OBSERVATIONS]
+class Graph(nn.Module):
+    """What the ONNX file computes. The quantiles come from the very method that training fits."""
+
+    def __init__(self, policy: iqn.Policy, spaces: iqn.Spaces, levels: int) -> None:
+        super().__init__()
+        self.policy = policy
+        self.first_action = spaces.first_action
+        self.actions = torch.arange(spaces.actions)
+        self.levels = iqn.midpoints(levels)
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """action [batch], q [batch, actions] and quantiles [batch, actions, K], sorted."""
+        q = self.policy(obs)
+        features = self.policy.features(obs).unsqueeze(1)  # so that it meets every action
+        quantiles = self.policy.network.quantiles(features, self.actions, self.levels).mT * self.policy.units.reward
+        return q.argmax(1) + self.first_action, q, quantiles.topk(quantiles.shape[2], largest=False).values
 
 
-def convert(policy: iqn.Policy, example: np.ndarray) -> onnx.ModelProto:
+def real_observations(checkpoint: iqn.State) -> np.ndarray:
+    """Observations from all over the run's replay."""
+    obs = checkpoint["replay"]["rows"][0].numpy()
+    return obs[np.linspace(0, len(obs) - 1, CHECKED_OBSERVATIONS, dtype=int)].astype(np.float32)
+
+
+def convert(graph: Graph, example: np.ndarray) -> onnx.ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the optional packages that it lacks
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
-            policy.eval(),
+            graph.eval(),
             (torch.from_numpy(example),),
             input_names=["obs"],
             output_names=["action", "q", "quantiles"],
@@ -43,60 +56,66 @@ def convert(policy: iqn.Policy, example: np.ndarray) -> onnx.ModelProto:
         )
     assert program is not None
     model = program.model_proto
-    graph = model.graph
-    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+    body = model.graph
+    for part in (body, *body.node, *body.input, *body.output, *body.value_info, *body.initializer):
         part.ClearField("metadata_props")  # stack traces, with this computer's paths in them
     return model
 
 
 @torch.no_grad()
-def verify(model: bytes, policy: iqn.Policy, obs: np.ndarray) -> None:
+def verify(model: bytes, graph: Graph, obs: np.ndarray, neutral: bool) -> None:
     onnx.checker.check_model(model, full_check=True)
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    _, q, quantiles = (output.numpy() for output in policy(torch.from_numpy(obs)))
+    _, q, quantiles = (output.numpy() for output in graph(torch.from_numpy(obs)))
     tolerance = 1e-4 * np.abs(quantiles).max()
+    if neutral and np.abs(q - quantiles.mean(2)).max() > tolerance:
+        raise iqn.UserError("q is not the mean of its quantiles. Make Network.q_weights agree with Network.quantiles.")
     for size in (1, 7, 256):
         batches = [session.run(None, {"obs": obs[start : start + size]}) for start in range(0, len(obs), size)]
         their_action, their_q, their_quantiles = map(np.concatenate, zip(*batches, strict=True))
-        regret = q.max(1) - q[np.arange(len(obs)), their_action - policy.first_action]  # a tie may break either way
+        regret = q.max(1) - q[np.arange(len(obs)), their_action - graph.first_action]  # a tie may break either way
         gap = np.max([regret.max(), np.abs(their_q - q).max(), np.abs(their_quantiles - quantiles).max()])
         if not gap <= tolerance:
             raise iqn.UserError(f"onnxruntime is {gap:.3g} off PyTorch at batch size {size}, so nothing was written.")
 
 
-def export(source: Path = iqn.DEFAULT_RUN, output: Path | None = None, risk: str | None = None) -> None:
-    path = source / "checkpoint.pt" if os.path.isdir(source) else source
-    output = output or path.with_name("policy.onnx")
+def export(source: str | Path = iqn.DEFAULT_RUN, output: str | Path | None = None, risk: str | None = None) -> Path:
+    """Exports a run folder or a checkpoint, and returns the path of the ONNX file."""
+    path = Path(source, "checkpoint.pt") if os.path.isdir(source) else Path(source)
+    output = Path(output or path.with_name("policy.onnx"))
     if not os.path.isfile(path):
-        raise iqn.UserError(f"No checkpoint at {path}. Name a run folder, or train one: {iqn.command('iqn')}")
+        raise iqn.UserError(f"No checkpoint at {path}. Name a run folder, or train one first.")
     if output.suffix.lower() != ".onnx":
         raise iqn.UserError(f"--output must name a file that ends in .onnx, not {output}.")
     checkpoint, digest = iqn.load_checkpoint(path)
     config = iqn.configure({"device": "cpu"} | ({} if risk is None else {"risk": risk}), checkpoint["config"])
-    obs_size, actions, first_action = checkpoint["spaces"]
-    agent = iqn.Agent(obs_size, actions, first_action, config)
+    spaces = iqn.Spaces(*checkpoint["spaces"])
+    agent = iqn.Agent(spaces, config)
     agent.load_state_dict(checkpoint["agent"])
-    policy, obs = agent.policy(), real_observations(checkpoint, config)
+    graph = Graph(agent.policy(agent.average), spaces, config.policy_levels)
+    obs = real_observations(checkpoint)
 
-    model = convert(policy, obs[:2])
+    model = convert(graph, obs[:2])
     metadata = {"format": FORMAT, "env_kwargs": json.dumps(config.env_kwargs), "checkpoint_sha256": digest}
     metadata |= {name: getattr(config, name) for name in ("env", "algo", "gamma", "risk")}
     onnx.helper.set_model_props(model, {name: str(value) for name, value in metadata.items()})
     data = model.SerializeToString()
-    verify(data, policy, obs)
+    verify(data, graph, obs, config.risk == "neutral")
     with iqn.replacing(output) as file:
         file.write(data)
-    print(f"Wrote {output} ({len(data) / 1000:,.0f} kB). It agrees with PyTorch on {len(obs):,} real observations.")
-    print("Next:", iqn.command("play", output, "--render"))
+    print(f"Wrote {output} ({len(data) / 1000:,.0f} kB). It agrees with PyTorch on observations from the run.")
+    return output
 
 
-def main() -> NoReturn:
+@iqn.as_program()
+def main() -> None:
     parser = iqn.Parser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("source", nargs="?", type=Path, default=iqn.DEFAULT_RUN, help="a run or checkpoint (default: %(default)s)")
-    add("--output", type=Path, metavar="FILE", help="where to write (default: policy.onnx beside the checkpoint)")
+    add("source", nargs="?", default=iqn.DEFAULT_RUN, help="a run or checkpoint (default: %(default)s)")
+    add("--output", metavar="FILE", help="where to write (default: policy.onnx beside the checkpoint)")
     add("--risk", metavar="SPEC", help="act with this risk measure, such as wang:-0.3 (default: as trained)")
-    iqn.run_command(lambda: export(**vars(parser.parse_args())))
+    output = export(**vars(parser.parse_args()))
+    print("Next:", iqn.command("play", output, "--render"))
 
 
 if __name__ == "__main__":

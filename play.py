@@ -10,11 +10,11 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NamedTuple, NoReturn, Self
 
 import gymnasium as gym
 import numpy as np
@@ -24,11 +24,16 @@ FORMAT = 1  # of policy.onnx
 TIME_LIMIT = 1000  # steps, for an environment that has no limit of its own
 ACTION_NAMES = {
     "LunarLander": ["do nothing", "left engine", "main engine", "right engine"],
-    "CartPole": ["push left", "push right"],
-    "Acrobot": ["torque -1", "no torque", "torque +1"],
-    "MountainCar": ["push left", "coast", "push right"],
+    "CartPoleEnv": ["push left", "push right"],
+    "AcrobotEnv": ["torque -1", "no torque", "torque +1"],
+    "MountainCarEnv": ["push left", "coast", "push right"],
 }
-PAPER, INK, GREY, BLUE, ORANGE = "#14171f", "#f0f2f5", "#8b93a3", "#4c8fd6", "#f5a031"
+HOLD_SECONDS = 1.5  # of an episode's last picture
+PAPER = "#14171f"
+INK = "#f0f2f5"
+GREY = "#8b93a3"
+BLUE = "#4c8fd6"
+ORANGE = "#f5a031"
 
 
 class UserError(Exception):
@@ -38,20 +43,32 @@ class UserError(Exception):
 # ---- The policy and its environment ------------------------------------------------------------------------------
 
 
+class Decision(NamedTuple):
+    action: int
+    q: np.ndarray  # [actions]
+    quantiles: np.ndarray  # [actions, K]
+
+
 class Policy:
+    """An ONNX file, and the environment that it is to play."""
+
     def __init__(self, source: Path) -> None:
         path = source / "policy.onnx" if os.path.isdir(source) else source
         if not os.path.isfile(path):
             raise UserError(f"No policy at {path}. Train, then export with export_onnx.py (iqn-export) first.")
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # we report its errors ourselves
         try:
             self.session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
             about = self.session.get_modelmeta().custom_metadata_map
             if int(about["format"]) != FORMAT:
                 raise UserError(f"{path} has format {about['format']}, not {FORMAT}. Upgrade to play it.")
-            self.env, self.env_kwargs, self.risk = about["env"], json.loads(about["env_kwargs"]), about["risk"]
-            self.gamma, digest = float(about["gamma"]), about["checkpoint_sha256"]
+            self.env = about["env"]
+            self.env_kwargs = json.loads(about["env_kwargs"])
+            self.risk = about["risk"]
+            self.gamma = float(about["gamma"])
+            digest = about["checkpoint_sha256"]
             self.obs_size = self.session.get_inputs()[0].shape[1]
             _, self.actions, count = self.session.get_outputs()[2].shape
         except UserError:
@@ -63,10 +80,13 @@ class Policy:
             if hashlib.file_digest(file, "sha256").hexdigest() != digest:
                 print(f"note: {file.name} has changed since this export. Export again to fly it.", file=sys.stderr)
 
-    def decide(self, obs: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
-        """The action, each action's score [actions], and each action's quantiles [actions, K]."""
+    def title(self) -> str:
+        settings = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.env_kwargs.items()]
+        return ", ".join([self.env, *settings, f"risk {self.risk}"])
+
+    def decide(self, obs: np.ndarray) -> Decision:
         action, q, quantiles = self.session.run(None, {"obs": obs[None]})
-        return action.item(), q[0], quantiles[0]
+        return Decision(action.item(), q[0], quantiles[0])
 
 
 # key_value and make_env are also in iqn.py, so that each script runs without the other.
@@ -107,8 +127,8 @@ def make_env(name: str, kwargs: dict[str, Any]) -> gym.Env:
     return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, TIME_LIMIT)
 
 
-def open_env(policy: Policy, overrides: dict[str, Any], pictures: bool) -> gym.Env:
-    kwargs = {key: value for key, value in (policy.env_kwargs | overrides).items() if key != "render_mode"}
+def open_env(policy: Policy, pictures: bool) -> gym.Env:
+    kwargs = {key: value for key, value in policy.env_kwargs.items() if key != "render_mode"}
     env = make_env(policy.env, kwargs)
     if pictures and "rgb_array" in env.metadata.get("render_modes", ()):
         with suppress(UserError):  # if its constructor takes no render_mode, the distributions are drawn alone
@@ -120,6 +140,10 @@ def open_env(policy: Policy, overrides: dict[str, Any], pictures: bool) -> gym.E
     return env
 
 
+def is_lander(env: Any) -> bool:
+    return type(env.unwrapped).__name__ == "LunarLander"
+
+
 # ---- Flying, and keeping score -----------------------------------------------------------------------------------
 
 
@@ -127,14 +151,13 @@ def open_env(policy: Policy, overrides: dict[str, Any], pictures: bool) -> gym.E
 class Episode:
     seed: int
     total: float = 0.0
-    terminated: bool = False
+    outcome: str = ""  # until it has ended
     rewards: list[float] = field(default_factory=list)
     predictions: list[np.ndarray] = field(default_factory=list)  # the chosen action's quantiles, at each step
 
-    def outcome(self, lander: bool) -> str:
-        if not self.terminated:
-            return "timed out"
-        return ("landed" if self.rewards[-1] == 100 else "crashed") if lander else "terminated"
+    @property
+    def terminated(self) -> bool:
+        return self.outcome != "timed out"
 
     def returns(self, gamma: float) -> np.ndarray:
         """The discounted return that followed each step."""
@@ -142,54 +165,58 @@ class Episode:
         return np.array([following := reward + gamma * following for reward in reversed(self.rewards)])[::-1]
 
 
-Watcher = Callable[[Episode, np.ndarray, np.ndarray], None]
-
-
-def fly(policy: Policy, env: gym.Env, seed: int, watch: Watcher | None = None) -> Episode:
-    episode, space, truncated = Episode(seed), env.observation_space, False
-    flatten, first_action = gym.spaces.flatten.dispatch(type(space)), int(env.action_space.start)  # type: ignore[attr-defined]
-    obs, _ = env.reset(seed=seed)
-    while not (episode.terminated or truncated):
-        action, q, quantiles = policy.decide(np.asarray(flatten(space, obs), np.float32))
-        if not math.isfinite(q[0]):
-            raise UserError(f"The environment gave NaN or infinity in an observation, in the episode with seed {seed}.")
-        if watch:
-            watch(episode, q, quantiles)
-        obs, reward, episode.terminated, truncated, _ = env.step(action)
+def fly(policy: Policy, env: Any, episode: Episode) -> Iterator[Decision]:
+    """Fills in `episode`. Yields each decision before it is carried out, and the last once more at the end."""
+    space = env.observation_space
+    first_action = int(env.action_space.start)
+    obs, _ = env.reset(seed=episode.seed)
+    while not episode.outcome:
+        flat = np.asarray(gym.spaces.flatten(space, obs), np.float32)
+        if len(flat) != policy.obs_size:
+            raise UserError(f"An observation has {len(flat)} values, but observation_space declares {policy.obs_size}.")
+        if not math.isfinite(flat.sum()):
+            raise UserError(f"The environment gave NaN or infinity in an observation, with seed {episode.seed}.")
+        decision = policy.decide(flat)
+        yield decision
+        obs, reward, terminated, truncated, _ = env.step(decision.action)
         episode.total += float(reward)
         episode.rewards.append(float(reward))
-        episode.predictions.append(quantiles[action - first_action])
+        episode.predictions.append(decision.quantiles[decision.action - first_action])
+        if terminated and is_lander(env):
+            episode.outcome = "crashed" if env.unwrapped.lander.awake else "landed"  # Box2D rests a still body
+        elif terminated or truncated:
+            episode.outcome = "terminated" if terminated else "timed out"
     if not math.isfinite(episode.total):
-        raise UserError(f"The environment gave NaN or infinity in a reward, in the episode with seed {seed}.")
-    return episode
+        raise UserError(f"The environment gave NaN or infinity in a reward, with seed {episode.seed}.")
+    yield decision
 
 
 def at_levels(quantiles: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """[steps, K] at the exported midpoints -> [steps, levels], by linear interpolation."""
     count = quantiles.shape[1]
     position = np.clip(levels * count - 0.5, 0, count - 1)
-    below = position.astype(int)
-    return quantiles[:, below] + (quantiles[:, np.ceil(position).astype(int)] - quantiles[:, below]) * (
-        position - below
-    )
+    below = quantiles[:, position.astype(int)]
+    above = quantiles[:, np.ceil(position).astype(int)]
+    return below + (above - below) * (position % 1)
 
 
 class Score:
-    """What the episodes add up to. Only one whole flight is kept, however many are flown."""
+    """What the episodes add up to. Only one whole episode is kept, however many are flown."""
 
-    LEVELS = np.arange(1, 20) / 20
-    LOW, HIGH = 1, 17  # where 10% and 90% are among them
+    LEVELS = np.arange(20) / 20  # 0 stands for the lowest exported quantile
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.lander = policy, policy.env.startswith("LunarLander")
+    def __init__(self, policy: Policy, lander: bool) -> None:
+        self.policy = policy
+        self.endings = ("landed", "crashed", "timed out") if lander else ("terminated", "timed out")
         self.returns: list[float] = []
         self.outcomes: list[str] = []
         self.example: Episode | None = None
-        self.steps, self.below = 0, np.zeros(len(self.LEVELS))  # real returns under each level's prediction
+        self.steps = 0
+        self.below = np.zeros(len(self.LEVELS))  # real returns under each level's prediction
 
     def add(self, episode: Episode) -> None:
         self.returns.append(episode.total)
-        self.outcomes.append(episode.outcome(self.lander))
+        self.outcomes.append(episode.outcome)
         if self.example is None or (episode.terminated and not self.example.terminated):
             self.example = episode
         if episode.terminated and len(self.policy.levels) > 1:  # a time limit hides the rest of the true return
@@ -197,87 +224,116 @@ class Score:
             self.below += (episode.returns(self.policy.gamma)[:, None] < predicted).sum(0)
             self.steps += len(predicted)
 
+    def calibration(self) -> dict[str, float | None]:
+        lowest, low, high = np.interp([0, 0.1, 0.9], self.LEVELS, self.below / max(self.steps, 1))
+        shares = {"coverage": high - low, "below_band": low, "above_band": 1 - high, "below_lowest": lowest}
+        return shares if self.steps else dict.fromkeys(shares)
+
     def summary(self) -> dict[str, Any]:
         returns = np.sort(self.returns)
-        worst = returns[: math.ceil(len(returns) / 20)].mean()
-        result = {"episodes": len(returns), "mean": returns.mean(), "std": returns.std(), "worst_5_percent": worst}
-        for outcome in ("landed", "crashed", "timed out") if self.lander else ("terminated", "timed out"):
-            result[outcome.replace(" ", "_")] = self.outcomes.count(outcome) / len(returns)
-        low, high = self.below[[self.LOW, self.HIGH]] / max(self.steps, 1)
-        band = {"coverage": high - low, "below_band": low, "above_band": 1 - high}
-        return (
-            result
-            | (band if self.steps else dict.fromkeys(band))
-            | {"returns": self.returns, "outcomes": self.outcomes}
-        )
+        return {
+            "env": self.policy.env,
+            "env_kwargs": self.policy.env_kwargs,
+            "risk": self.policy.risk,
+            "episodes": len(returns),
+            "mean": returns.mean(),
+            "std": returns.std(),
+            "worst_5_percent": returns[: math.ceil(len(returns) / 20)].mean(),
+            **{name.replace(" ", "_"): self.outcomes.count(name) / len(returns) for name in self.endings},
+            **self.calibration(),
+            "returns": self.returns,
+            "outcomes": self.outcomes,
+        }
 
     def describe(self) -> str:
-        summary, count = self.summary(), len(self.returns)
+        count = len(self.returns)
         shares = ", ".join(f"{self.outcomes.count(name) / count:.1%} {name}" for name in sorted(set(self.outcomes)))
         text = f"{count} episode{'s' * (count > 1)}: "
         text += "mean return {mean:.5g}, std {std:.3g}, worst 5% {worst_5_percent:.5g}; " + shares
         if self.steps:
-            text += (
-                "\nThe 10-90% band held {coverage:.0%} of real returns ({below_band:.0%} under, {above_band:.0%} over)."
-            )
-        return text.format(**summary)
+            text += "\nThe 10-90% band held {coverage:.0%} of real returns"
+            text += " ({below_band:.0%} under, {above_band:.0%} over)."
+            text += " {below_lowest:.1%} fell under the lowest quantile, where {nominal:.1%} should."
+        return self.policy.title() + "\n" + text.format(nominal=self.policy.levels[0], **self.summary())
 
 
 # ---- Pictures ----------------------------------------------------------------------------------------------------
 
 
+def plot_episode(axes: Any, episode: Episode, policy: Policy) -> None:
+    predictions = np.array(episode.predictions)
+    steps = np.arange(len(predictions))
+    spread = len(policy.levels) > 1
+    marker = "o" if len(steps) < 20 else ""
+    for tail, alpha, label in [(0.1, 0.25, "predicted 10–90%"), (0.25, 0.45, "predicted 25–75%")] * spread:
+        low, high = at_levels(predictions, np.array([tail, 1 - tail])).T
+        axes.bar(steps, high - low, 1, low, color=BLUE, alpha=alpha, label=label)
+    label = "predicted median" if spread else "predicted mean"
+    axes.plot(np.median(predictions, axis=1), color="#1d5a9c", marker=marker, label=label)
+    if episode.terminated:
+        axes.plot(episode.returns(policy.gamma), color="#d9600b", marker=marker, label="what really followed")
+    axes.set(xlabel="step", ylabel=f"discounted return from here on (γ = {policy.gamma:g})")
+    axes.set_title(f"Seed {episode.seed}: {episode.outcome}, return {episode.total:.4g}")
+    axes.use_sticky_edges = False
+    axes.legend()
+
+
+def plot_calibration(axes: Any, score: Score) -> None:
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="predicted level", ylabel="share of real returns below it")
+    if score.steps:
+        levels = np.maximum(score.LEVELS, score.policy.levels[0])
+        axes.plot((0, 1), (0, 1), "--", color=GREY, label="perfect calibration")
+        axes.plot(levels, score.below / score.steps, "o-", color="#1d5a9c", label=f"{score.steps:,} steps")
+        axes.set_title(f"The 10–90% band held {score.calibration()['coverage']:.0%} of real returns")
+        axes.legend()
+    else:
+        why = "A time limit cut off every episode,\nso no true return is known."
+        if len(score.policy.levels) == 1:
+            why = "DDQN has no quantiles."
+        axes.text(0.5, 0.5, f"Nothing to calibrate.\n{why}", ha="center", va="center")
+
+
 def plot(score: Score, file: BinaryIO) -> None:
-    """One flight's predicted bands against its real returns, and the calibration of all flights."""
+    """One episode's predicted bands against its real returns, and the calibration of all episodes."""
     from matplotlib.figure import Figure
 
-    episode, gamma = score.example, score.policy.gamma
-    assert episode is not None
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
-    flight, calibration = figure.subplots(1, 2, width_ratios=(1.7, 1))
-    bands = at_levels(np.array(episode.predictions), np.array([0.1, 0.25, 0.5, 0.75, 0.9])).T
-    steps, spread = np.arange(len(episode.rewards)), len(score.policy.levels) > 1
-    marker = "o" if len(steps) < 20 else ""
-    for low, high, alpha, label in [(0, 4, 0.25, "predicted 10–90%"), (1, 3, 0.45, "predicted 25–75%")] * spread:
-        flight.bar(steps, bands[high] - bands[low], 1, bands[low], color=BLUE, alpha=alpha, label=label)
-    flight.plot(bands[2], color="#1d5a9c", marker=marker, label="predicted median" if spread else "predicted mean")
-    if episode.terminated:
-        flight.plot(episode.returns(gamma), color="#d9600b", marker=marker, label="what really followed")
-    flight.set(xlabel="step", ylabel=f"discounted return from here on (γ = {gamma:g})")
-    title = f"{score.policy.env}, seed {episode.seed}: {episode.outcome(score.lander)}, return {episode.total:.4g}"
-    flight.set_title(title, parse_math=False)
-    flight.use_sticky_edges = False
-    flight.legend()
-
-    calibration.set(xlim=(0, 1), ylim=(0, 1), xlabel="predicted level", ylabel="share of real returns below it")
-    if score.steps:
-        calibration.plot((0, 1), (0, 1), "--", color=GREY, label="perfect calibration")
-        calibration.plot(score.LEVELS, score.below / score.steps, "o-", color="#1d5a9c", label=f"{score.steps:,} steps")
-        calibration.set_title(f"The 10–90% band held {score.summary()['coverage']:.0%} of real returns")
-        calibration.legend()
-    else:
-        why = "A time limit cut off every episode,\nso no true return is known." if spread else "DDQN has no quantiles."
-        calibration.text(0.5, 0.5, f"Nothing to calibrate.\n{why}", ha="center", va="center")
-    for axes in flight, calibration:
+    if score.example is None:
+        raise UserError("No episode ended, so there is nothing to plot.")
+    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    figure.suptitle(score.policy.title(), parse_math=False)
+    left, right = figure.subplots(1, 2, width_ratios=(1.7, 1))
+    plot_episode(left, score.example, score.policy)
+    plot_calibration(right, score)
+    for axes in left, right:
         axes.grid(alpha=0.25)
     figure.savefig(file, format="png", dpi=110)
 
 
 class Painter:
-    """Draws the environment and, beside it, a curve for each action's return distribution."""
+    """Draws the environment and, beside it, a panel with a curve for each action's return distribution."""
 
-    HEIGHT, WIDTH, ROWS = 400, 440, 6  # of the panel, which shows the best ROWS actions
-    LEFT, RIGHT, TOP, BOTTOM = 128, 420, 66, 346  # of the curves
+    HEIGHT = 400
+    WIDTH = 440
+    ROWS = 6  # the best actions, which are shown
+    LEFT = 128  # this and the next three bound the curves
+    RIGHT = 420
+    TOP = 76
+    BOTTOM = 346
 
-    def __init__(self, policy: Policy, env: gym.Env) -> None:
+    def __init__(self, policy: Policy, env: Any) -> None:
         import matplotlib
         import pygame
 
         pygame.font.init()
         self.font = pygame.font.Font(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 14)
-        self.policy, self.env, self.low, self.high = policy, env, math.inf, -math.inf
+        self.policy = policy
+        self.env = env
+        self.low = math.inf
+        self.high = -math.inf
         self.needed: list[float] = []  # values that the axis has had to span in this episode
-        numbered = [f"action {env.action_space.start + i}" for i in range(policy.actions)]  # type: ignore[attr-defined]
-        self.names = ACTION_NAMES.get(policy.env.split("-")[0], numbered)
+        numbered = [f"action {env.action_space.start + i}" for i in range(policy.actions)]
+        names = ACTION_NAMES.get(type(env.unwrapped).__name__, [])
+        self.names = names if len(names) == policy.actions else numbered
 
     def write(self, text: str, colour: str, **place: tuple[float, float]) -> None:
         image = self.font.render(text, True, colour)
@@ -285,6 +341,16 @@ class Painter:
 
     def x(self, value: Any) -> Any:
         return self.LEFT + (value - self.low) / (self.high - self.low) * (self.RIGHT - self.LEFT)
+
+    def draw_heading(self, episode: Episode) -> None:
+        self.write(self.policy.title(), INK, topleft=(14, 8))
+        self.write(f"seed {episode.seed}, step {len(episode.rewards)}", GREY, topleft=(14, 29))
+        if episode.outcome:
+            self.write(f"{episode.outcome}, return {episode.total:.4g}", ORANGE, topright=(self.RIGHT, 29))
+        else:
+            self.write(f"return so far {episode.total:.4g}", INK, topright=(self.RIGHT, 29))
+        score = "mean" if self.policy.risk == "neutral" else f"score under {self.policy.risk}"
+        self.write(f"▶ chosen action      white line: {score}", GREY, topleft=(14, 50))
 
     def draw_axis(self, quantiles: np.ndarray, fresh: bool) -> None:
         """The axis only widens during an episode, in whole ticks, so that what moves is the prediction."""
@@ -296,44 +362,56 @@ class Painter:
             margin = 0.2 * max(high - low, abs(low + high) / 2) or 1
             self.needed = [low - margin, high + margin, *([] if fresh else self.needed)]
             self.ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(min(self.needed), max(self.needed))
-            self.low, self.high = self.ticks[0], self.ticks[-1]
+            self.low = self.ticks[0]
+            self.high = self.ticks[-1]
         for tick in self.ticks:
-            pygame.draw.line(self.panel, "#2c3240", (self.x(tick), self.TOP), (self.x(tick), self.BOTTOM + 4))
-            self.write(f"{tick:.4g}", GREY, midtop=(self.x(tick), self.BOTTOM + 6))
+            x = self.x(tick)
+            pygame.draw.line(self.panel, "#2c3240", (x, self.TOP), (x, self.BOTTOM + 4))
+            self.write(f"{tick:.4g}", GREY, midtop=(x, self.BOTTOM + 6))
         self.write("predicted discounted return", GREY, midtop=((self.LEFT + self.RIGHT) / 2, self.BOTTOM + 27))
 
-    def paint(self, episode: Episode, q: np.ndarray, quantiles: np.ndarray) -> Any:
+    def draw_action(self, decision: Decision, action: int, floor: float, height: float) -> None:
         import pygame
 
-        self.panel = pygame.Surface((self.WIDTH, self.HEIGHT))
-        self.panel.fill(PAPER)
-        self.write(f"seed {episode.seed}, step {len(episode.rewards)}", GREY, topleft=(14, 12))
-        self.write(f"return so far {episode.total:.4g}", INK, topright=(self.RIGHT, 12))
-        score = "mean" if self.policy.risk == "neutral" else f"score under {self.policy.risk}"
-        self.write(f"▶ chosen action      white line: {score}", GREY, topleft=(14, 36))
-        shown = np.sort(np.argsort(-q, kind="stable")[: self.ROWS])
-        self.draw_axis(quantiles[shown], fresh=not episode.rewards)
-        pixels, height = np.arange(self.LEFT, self.RIGHT + 1), (self.BOTTOM - self.TOP) / len(shown)
-        for row, action in enumerate(shown):
-            chosen, floor, centres = action == q.argmax(), self.TOP + (row + 1) * height, self.x(quantiles[action])
-            colour, blur = ORANGE if chosen else BLUE, max(2.0, float(centres.std()) / 4)
-            density = np.exp(-0.5 * ((pixels[:, None] - centres) / blur) ** 2).sum(1)  # a bell on each quantile
-            outline = np.column_stack([pixels, floor - 0.85 * height * density / max(density.max(), 1)]).tolist()
-            pygame.draw.polygon(self.panel, colour, [(self.LEFT, floor), *outline, (self.RIGHT, floor)])
-            pygame.draw.aalines(self.panel, colour, False, outline)
-            mark = float(np.clip(self.x(q[action]), self.LEFT, self.RIGHT))
-            pygame.draw.line(self.panel, INK, (mark, floor), (mark, floor - 0.92 * height))
-            self.write("▶" * int(chosen), colour, bottomleft=(8, floor - 18))
-            self.write(self.names[action], colour if chosen else INK, bottomleft=(24, floor - 18))
-            self.write(f"{q[action]:#.4g}", GREY, bottomleft=(24, floor))
+        chosen = action == decision.q.argmax()
+        colour = ORANGE if chosen else BLUE
+        pixels = np.arange(self.LEFT, self.RIGHT + 1)
+        centres = self.x(decision.quantiles[action])
+        blur = max(2.0, float(centres.std()) / 4)
+        density = np.exp(-0.5 * ((pixels[:, None] - centres) / blur) ** 2).sum(1)  # a bell on each quantile
+        outline = np.column_stack([pixels, floor - 0.85 * height * density / max(density.max(), 1)]).tolist()
+        pygame.draw.polygon(self.panel, colour, [(self.LEFT, floor), *outline, (self.RIGHT, floor)])
+        pygame.draw.aalines(self.panel, colour, False, outline)
+        mark = float(np.clip(self.x(decision.q[action]), self.LEFT, self.RIGHT))
+        pygame.draw.line(self.panel, INK, (mark, floor), (mark, floor - 0.92 * height))
+        self.write("▶" * int(chosen), colour, bottomleft=(8, floor - 18))
+        self.write(self.names[action], colour if chosen else INK, bottomleft=(24, floor - 18))
+        self.write(f"{decision.q[action]:#.4g}", GREY, bottomleft=(24, floor))
+
+    def beside_scene(self) -> Any:
+        import pygame
+
         if self.env.render_mode is None:
             return self.panel
-        scene = pygame.surfarray.make_surface(np.swapaxes(self.env.render(), 0, 1))  # type: ignore[arg-type]
+        scene = pygame.surfarray.make_surface(np.swapaxes(self.env.render(), 0, 1))
         if scene.get_height() != self.HEIGHT:
             scene = pygame.transform.smoothscale_by(scene, self.HEIGHT / scene.get_height())
         picture = pygame.Surface((scene.get_width() + self.WIDTH, self.HEIGHT))
         picture.blits([(scene, (0, 0)), (self.panel, (scene.get_width(), 0))])
         return picture
+
+    def paint(self, episode: Episode, decision: Decision) -> Any:
+        import pygame
+
+        self.panel = pygame.Surface((self.WIDTH, self.HEIGHT))
+        self.panel.fill(PAPER)
+        self.draw_heading(episode)
+        shown = np.sort(np.argsort(-decision.q, kind="stable")[: self.ROWS])
+        self.draw_axis(decision.quantiles[shown], fresh=not episode.rewards)
+        height = (self.BOTTOM - self.TOP) / len(shown)
+        for row, action in enumerate(shown, start=1):
+            self.draw_action(decision, action, self.TOP + row * height, height)
+        return self.beside_scene()
 
 
 class Window:
@@ -348,14 +426,22 @@ class Window:
             raise UserError("There is no display for --render. Use --record FILE.gif instead.")
         pygame.display.set_caption("IQN (space: pause, right arrow: step, Esc: quit)")
         pygame.key.set_repeat(300, 40)
-        self.fps, self.clock, self.paused = fps, pygame.time.Clock(), False
+        self.fps = fps
+        self.clock = pygame.time.Clock()
+        self.paused = False
+
+    def hold(self, picture: Any) -> None:
+        for _ in range(math.ceil(HOLD_SECONDS * self.fps)):
+            self.show(picture)
+            if self.paused:  # the right arrow steps on to the next episode
+                return
 
     def show(self, picture: Any) -> None:
         import pygame
 
         screen = pygame.display.get_surface() or pygame.display.set_mode(picture.get_size())
         while True:
-            screen.blit(picture)
+            screen.blit(picture, (0, 0))
             pygame.display.flip()
             self.clock.tick(self.fps)
             while event := pygame.event.poll():
@@ -376,17 +462,31 @@ class Gif:
     CLEAR = 63  # the palette's last entry
 
     def __init__(self, file: BinaryIO, fps: float) -> None:
-        self.file, self.stride, self.seen = file, math.ceil(fps / 25), 0
-        self.milliseconds = 1000 * self.stride / fps
+        self.file = file
+        self.stride = math.ceil(fps / 25)
+        self.seconds = self.stride / fps  # that a frame stands for
+        self.seen = 0
         self.previous: np.ndarray | None = None
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.file.write(b";")  # the format's end mark
+
     def show(self, picture: Any) -> None:
+        if self.seen % self.stride == 0:
+            self.write(picture, self.seconds)
+        self.seen += 1
+
+    def hold(self, picture: Any) -> None:
+        self.write(picture, HOLD_SECONDS)
+        self.seen = 0
+
+    def write(self, picture: Any, seconds: float) -> None:
         import pygame
         from PIL import GifImagePlugin, Image
 
-        self.seen += 1
-        if (self.seen - 1) % self.stride:
-            return
         data = pygame.image.tobytes(picture, "RGBX")
         pixels = np.frombuffer(data, np.uint32).reshape(picture.get_size()[::-1])
         frame = Image.frombytes("RGB", picture.get_size(), data, "raw", "RGBX").quantize(
@@ -397,7 +497,7 @@ class Gif:
             self.file.writelines(GifImagePlugin.getheader(frame.copy(), info={"loop": 0})[0])
         else:
             frame.paste(self.CLEAR, mask=Image.fromarray(pixels == self.previous))
-        options: dict[str, Any] = {"duration": self.milliseconds, "transparency": self.CLEAR, "disposal": 1}
+        options: dict[str, Any] = {"duration": 1000 * seconds, "transparency": self.CLEAR, "disposal": 1}
         self.file.writelines(GifImagePlugin.getdata(frame, include_color_table=True, **options))
         self.previous = pixels
 
@@ -424,34 +524,39 @@ def writing(path: Path, suffix: str) -> Iterator[BinaryIO]:
     print(f"Wrote {path}.")
 
 
+def watch(policy: Policy, env: gym.Env, seeds: range, screens: list[Window | Gif]) -> Iterator[Episode]:
+    """Flies an episode from each seed, and shows it on the screens."""
+    painter = Painter(policy, env) if screens else None
+    for seed in seeds:
+        episode = Episode(seed)
+        for decision in fly(policy, env, episode):
+            picture = painter and painter.paint(episode, decision)
+            for screen in screens:
+                if episode.outcome:
+                    screen.hold(picture)
+                else:
+                    screen.show(picture)
+        yield episode
+
+
 def play(args: argparse.Namespace) -> dict[str, Any]:
     policy = Policy(args.source)
-    score = Score(policy)
+    policy.env_kwargs.update(args.env_kwargs)
     with ExitStack() as stack:
-        env = stack.enter_context(open_env(policy, dict(args.env_kwargs), args.render or args.record))
+        env = stack.enter_context(open_env(policy, args.render or args.record))
+        score = Score(policy, is_lander(env))
         fps = env.metadata.get("render_fps") or 30
         screens: list[Window | Gif] = [Window(fps)] if args.render else []
         png = stack.enter_context(writing(args.plot, ".png")) if args.plot else None
-        if gif := stack.enter_context(writing(args.record, ".gif")) if args.record else None:
-            screens.append(Gif(gif, fps))
-        painter = Painter(policy, env) if screens else None
-
-        def watch(episode: Episode, q: np.ndarray, quantiles: np.ndarray) -> None:
-            assert painter is not None
-            picture = painter.paint(episode, q, quantiles)
-            for screen in screens:
-                screen.show(picture)
-
+        if args.record:
+            file = stack.enter_context(writing(args.record, ".gif"))
+            screens.append(stack.enter_context(Gif(file, fps)))
         with suppress(KeyboardInterrupt):  # what was flown so far still counts
-            for seed in range(args.seed, args.seed + args.episodes):
-                score.add(fly(policy, env, seed, watch if screens else None))
+            for episode in watch(policy, env, range(args.seed, args.seed + args.episodes), screens):
+                score.add(episode)
                 if not args.json:
-                    print(f"seed {seed}: return {score.returns[-1]:.5g}, {score.outcomes[-1]}", flush=bool(screens))
+                    print(f"seed {episode.seed}: return {episode.total:.5g}, {episode.outcome}")
         print(score.describe() if score.returns else "Stopped before an episode had ended.")
-        if gif:
-            gif.write(b";")  # the format's end mark
-        if png and not score.returns:
-            raise UserError("No episode ended, so there is nothing to plot.")
         if png:
             plot(score, png)
     return score.summary() if score.returns else {"episodes": 0, "returns": []}
@@ -482,8 +587,9 @@ def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
 
 def main() -> None:
     os.environ["PYGAME_HIDE_SUPPORT_PROMPT"] = "1"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # any path prints on any console
+    with suppress(AttributeError):  # a notebook's output has no such settings, and its signals are not ours
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         args = parse_flags()
         with redirect_stdout(sys.stderr if args.json else sys.stdout):

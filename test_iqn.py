@@ -1,17 +1,21 @@
 """Every expected value here is worked by hand or known from the environment, never copied from a run."""
 
-import copy
 import csv
+import inspect
+import io
 import itertools
 import json
 import math
 import os
 import random
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import gymnasium as gym
@@ -111,13 +115,21 @@ def script(name, *flags, **options):
     return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, **options)
 
 
+def trained(steps, **settings):
+    run = iqn.Run(iqn.configure({"env": BANDIT} | settings))
+    with iqn.tuned_torch():
+        while run.steps < steps:
+            run.round()
+    return run
+
+
 def learned(steps, **settings):
-    """A bandit's (action, q, quantiles) after training."""
-    trainer = iqn.Trainer(iqn.configure({"env": BANDIT} | settings))
-    while trainer.steps < steps:
-        trainer.round()
+    """(action, q, quantiles) at the start of an episode, after training."""
+    run = trained(steps, **settings)
+    obs = iqn.Episode(run.envs, run.envs.envs[0], 0).obs
     with torch.no_grad():
-        return [output[0].numpy() for output in trainer.agent.policy()(torch.ones(1, 1))]
+        graph = export_onnx.Graph(run.policy(), run.envs.spaces, 32)
+        return [output[0].numpy() for output in graph(torch.tensor(obs[None]).float())]
 
 
 def checkpoint(run):
@@ -187,7 +199,7 @@ def test_loss_against_a_plain_loop(kappa):
 
 
 def test_network_is_the_papers_formula():
-    network = iqn.Network(3, 2, iqn.Config(hidden=5, cosines=4))
+    network = iqn.Network(iqn.Spaces(3, 2, 0), iqn.Config(hidden=5, cosines=4))
     torch.nn.init.normal_(network.head)
     features, actions, levels = torch.randn(3, 5), torch.tensor([1, 0, 1]), torch.tensor([0.1, 0.8])
     quantiles = network.quantiles(features, actions, levels)
@@ -218,7 +230,7 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
-        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), obs + 0.5, terminated, ends))
+        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), obs + 0.5, terminated, ends, np.zeros(2)))
     expected = {  # start: obs, rewards, next obs, discount
         8: (4, 5 + 3 + 1.75, 6.5, 0.125),
         10: (5, 6 + 3.5 + 2, 7.5, 0.125),  # over the wrap
@@ -231,30 +243,69 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
     obs, _, rewards, next_obs, discounts = replay.n_step(np.array(list(expected)))
     assert list(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True)) == list(expected.values())
     drawn = replay.sample(5000, np.random.default_rng(0))[0]
-    assert set(drawn[:, 0]) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
+    assert set(drawn[:, 0].tolist()) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
 
 
-def test_our_call_of_adam_equals_pytorchs_class():
-    config = iqn.Config(hidden=4, cosines=2)
-    ours = iqn.Network(3, 2, config)
-    theirs = copy.deepcopy(ours)
-    adam = iqn.Adam(ours, config)
-    reference = torch.optim.Adam(theirs.parameters(), 0.1, (config.adam_beta1, config.adam_beta2), config.adam_eps)
-    for _ in range(5):
-        our_loss, their_loss = (sum((w - 1).square().sum() for w in network.parameters()) for network in (ours, theirs))
-        adam.descend(our_loss, 0.1)
-        reference.zero_grad()
-        their_loss.backward()
-        reference.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-    torch.testing.assert_close(adam.state_dict(), reference.state_dict()["state"])
+def two_action_agent(**settings):
+    """Its target network values action 0 at 1 for sure, and action 1 at 8τ - 2: a mean of 2, but often below 0."""
+    agent = iqn.Agent(iqn.Spaces(1, 2, 0), iqn.Config(hidden=2, **settings))
+    for network in agent.online, agent.target:
+        network.trunk = torch.nn.Identity()
+        network.phi = lambda levels: torch.stack([torch.ones_like(levels), levels], 1)
+        network.head.data = torch.tensor([[1.0, 0.0], [-2.0, 8.0]])
+    return agent
 
 
-def test_moments_match_numpy():
-    rows, moments = np.random.default_rng(0).normal(1e6, 3, (100, 2)), iqn.Moments(2)
-    for batch in np.split(rows, [1, 1, 40]):
-        moments.add(batch)
-    np.testing.assert_allclose([moments.mean, moments.variance], [rows.mean(0), rows.var(0)])
+NEXT = iqn.Batch(None, None, torch.tensor([10.0]), torch.ones(1, 2), torch.tensor([0.5]))
+
+
+@pytest.mark.parametrize(("risk", "expected"), [("neutral", [10, 12]), ("cvar:0.5", [10.5, 10.5])])
+def test_the_risk_measure_picks_the_targets_action(risk, expected):
+    targets = iqn.make_targets(two_action_agent(risk=risk), NEXT, torch.tensor([0.25, 0.75]))
+    assert targets[:, 0].tolist() == expected
+
+
+def test_ddqn_chooses_with_one_network_and_values_with_the_other():
+    agent = two_action_agent(algo="ddqn")
+    agent.online.head.data[0, 0] = 50
+    assert iqn.make_targets(agent, NEXT, torch.tensor([0.5])).item() == 10.5
+
+
+def test_schedules_by_hand():
+    config = iqn.Config(kappa=1, kappa_steps=100, lr=1, lr_steps=200, epsilon=0.1, epsilon_steps=1000)
+    np.testing.assert_allclose([iqn.schedules(config, n) for n in (50, 400, 10**6)], [(10, 1), (2.5, 0.5), (1, 0.2)])
+    assert [iqn.epsilon(config, steps) for steps in (0, 250, 5000)] == [1, 0.75, 0.1]
+
+
+@pytest.mark.parametrize(("recency", "share"), [(1, 0.25), (2, 0.5)])
+def test_replay_favours_the_newest_quarter(recency, share):
+    replay = iqn.Replay(1, iqn.Config(recency=recency))
+    obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
+    replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
+    assert (replay.sample(20_000, np.random.default_rng(0)).obs >= 300).float().mean() == pytest.approx(share, abs=0.01)
+
+
+def test_each_slice_holds_one_random_level():
+    agent, rng = two_action_agent(), np.random.default_rng(0)
+    slices = torch.stack([8 * agent.draw_levels(8, rng) for _ in range(500)])
+    assert (slices.floor() == torch.arange(8)).all()
+    assert slices.frac().std() == pytest.approx(12**-0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("algo", ["iqn", "ddqn"])
+def test_a_round_leaves_no_tensor_on_the_cpu(algo, monkeypatch):
+    """The meta device has no values, so neither a list of actions nor fused Adam. Mixing it with the CPU fails."""
+
+    class OneDevice(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            assert len({arg.device for arg in args if torch.is_tensor(arg) and arg.ndim}) <= 1, function
+            return [0] * len(args[0]) if function is torch.Tensor.tolist else function(*args, **kwargs or {})
+
+    run = iqn.Run(iqn.Config(env=BANDIT, algo=algo, device="meta", warmup_steps=0))
+    run.agent.optimiser.param_groups[0]["fused"] = False
+    with OneDevice():
+        iqn.train_round(run.agent, run.envs, run.replay, run.rng)
+    assert all(weight.grad.is_meta for weight in run.agent.online.parameters())
 
 
 def test_a_skewed_distribution_is_recovered_with_its_tails():
@@ -282,10 +333,7 @@ def test_reward_units_do_not_matter(unit):
 
 
 def test_exploration_stays_random_until_a_reward_is_seen():
-    trainer = iqn.Trainer(iqn.Config(env=BANDIT, env_kwargs={"game": "silent"}))
-    while trainer.steps < 3000:
-        trainer.round()
-    assert trainer.epsilon() == 1
+    assert set(trained(3000, env_kwargs={"game": "silent"}).rows()["epsilon"]) == {1}
 
 
 @pytest.mark.parametrize("kind", ["float64", "tiny", "discrete", "tuple", "dict"])
@@ -328,7 +376,7 @@ WINDY = "--env-kwargs", "enable_wind=true", "--buffer-size", 3000, "--hidden", 3
 
 
 def test_a_split_run_equals_a_straight_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(iqn, "evaluate", lambda *_: np.zeros(100))  # slow for a lander that hovers
+    monkeypatch.setattr(iqn.Envs, "evaluate", lambda *_: np.zeros(100))  # slow for a lander that hovers
     train(tmp_path / "straight", *WINDY, "--episodes", 40)
     train(tmp_path / "split", *WINDY, "--steps", 200)
     for episodes in 20, 35, 40:
@@ -374,11 +422,11 @@ def test_a_run_written_by_release_0_1_0_opens_whole(tmp_path):
         torch.testing.assert_close(after[part], before[part], rtol=0, atol=0)
     assert after["flights"] == before["flights"] and after["config"].items() >= before["config"].items()
     export_onnx.export(run)
-    obs = {"obs": iqn.Steps(*before["replay"]["rows"]).obs.numpy()}
+    obs = {"obs": before["replay"]["rows"][0].numpy()}
     for new, old in zip(play.Policy(run).session.run(None, obs), old_policy.session.run(None, obs), strict=True):
         np.testing.assert_allclose(new, old, atol=1e-4)
     assert fly(run)["returns"] == old_returns
-    assert train(run, "--resume", "--steps", 2048) == 0
+    train(run, "--resume", "--steps", 2048)
     assert checkpoint(run)["agent"]["updates"] > before["agent"]["updates"]
 
 
@@ -428,7 +476,7 @@ def test_an_environment_that_does_not_replay_still_resumes(tmp_path, capsys):
     assert "from scratch" in capsys.readouterr().out
     train(tmp_path, "--resume", "--steps", 600)
     assert "fresh episodes" in capsys.readouterr().out
-    assert iqn.Steps(*checkpoint(tmp_path)["replay"]["rows"]).ended[112:128].all()
+    assert checkpoint(tmp_path)["replay"]["rows"][5][112:128].all()
 
 
 def test_overwrite_removes_only_our_files_and_only_for_a_valid_run(run):
@@ -465,6 +513,73 @@ def test_resume_across_devices(tmp_path):
     train(tmp_path, "--resume", "--steps", 3000, "--device", "cuda")
     export_onnx.export(tmp_path)
     assert fly(tmp_path)["mean"] == 1
+
+
+# ---- From Python -----------------------------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_python_calls_leave_the_caller_as_it_was(threaded, tmp_path):
+    def work():
+        torch.set_num_threads(2)
+        seed = torch.manual_seed(5).get_state()
+        result = iqn.train(out=str(tmp_path), env=CUE, env_kwargs={"kind": "dict"}, steps=2000)
+        assert export_onnx.export(str(tmp_path)) == tmp_path / "policy.onnx"
+        assert torch.equal(torch.get_rng_state(), seed) and torch.get_num_threads() == 2
+        assert torch.tensor(1e-30) * 1e-10 > 0  # a denormal
+        assert signal.getsignal(signal.SIGINT) is handler
+        return result
+
+    handler = signal.getsignal(signal.SIGINT)
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(work).result() if threaded else work()
+    assert result.evaluation["mean"] == 1
+    assert result.log["return"].tolist() == [float(row["return"]) for row in log(tmp_path)]
+
+
+def test_numpy_scalars_work_as_settings(tmp_path):
+    settings = dict(lr=np.logspace(-3, -2, 3)[0], seed=np.int64(3), gamma=np.float32(0.5), env=np.str_(BANDIT))
+    iqn.train(tmp_path, steps=np.float64(128), env_kwargs={"unit": np.int8(2)}, **settings)
+    iqn.train(tmp_path, resume=True, steps=256, **settings)
+    assert checkpoint(tmp_path)["config"].items() >= dict(lr=0.001, seed=3, gamma=0.5, env_kwargs={"unit": 2}).items()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"env_kwargs": {"a": Path()}}, {"env_kwargs": {"a": {1: 2}}}, {"lr": "1"}, {"env": Bandit}, {"rl": 1}]
+)
+def test_a_setting_that_cannot_be_stored_is_refused_before_training(settings, tmp_path):
+    with pytest.raises(iqn.UserError, match=next(iter(settings)).replace("_", "-")):
+        iqn.train(tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_config_gives_ddqn_its_defaults_as_the_flag_does():
+    assert iqn.Config(algo="ddqn") == iqn.configure({"algo": "DDQN"})
+    assert iqn.Config(algo="ddqn").kappa != iqn.Config().kappa
+    assert iqn.Config(algo="ddqn", kappa=0.5).kappa == 0.5
+
+
+def test_the_scripts_run_in_a_notebook(tmp_path, monkeypatch):
+    """As under %run, with an output that is no file."""
+    monkeypatch.chdir(tmp_path)
+    for name, *flags in ("iqn.py", "--env", BANDIT, "--steps", "1"), ("export_onnx.py",), ("play.py",):
+        monkeypatch.setattr(sys, "argv", [name, *flags])
+        with redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(ROOT / name), run_name="__main__")
+    assert "10 episodes" in output.getvalue()
+
+
+def test_both_scripts_make_environments_alike():
+    for name in "make_env", "key_value":
+        assert inspect.getsource(getattr(iqn, name)) == inspect.getsource(getattr(play, name))
+    assert iqn.TIME_LIMIT == play.TIME_LIMIT
+
+
+def test_help_shows_the_everyday_flags_first(capsys):
+    with pytest.raises(SystemExit):
+        iqn.parse_flags(["--help"])
+    everyday, tuning = capsys.readouterr().out.split("tuning:")
+    assert "--episodes" in everyday and "--lr" not in everyday and "--lr" in tuning
 
 
 # ---- Bad input ---------------------------------------------------------------------------------------------------
@@ -619,12 +734,11 @@ def test_a_mistake_ends_in_a_line_or_two(tmp_path):
 
 def test_onnx_agrees_with_pytorch_at_any_batch_size(lander):
     state = checkpoint(lander)
-    agent = iqn.Agent(*state["spaces"], iqn.Config(**state["config"]))
+    agent = iqn.Agent(iqn.Spaces(*state["spaces"]), iqn.Config(**state["config"]))
     agent.load_state_dict(state["agent"])
-    obs = iqn.Steps(*state["replay"]["rows"]).obs[5000:5256]
+    obs, unit = state["replay"]["rows"][0][5000:5256], agent.units.reward
     with torch.no_grad():
-        mean, gain, unit = agent.units()
-        features = agent.average.trunk((obs - mean) * gain)  # the training path, not the one that is exported
+        features = agent.average.trunk(agent.units.standardise(obs))
         each = [agent.average.quantiles(features, torch.full((256,), a), iqn.midpoints(32)) for a in range(4)]
         expected = (torch.stack(each).permute(2, 0, 1).sort().values * unit).numpy()
     session = onnxruntime.InferenceSession(lander / "policy.onnx")
@@ -644,15 +758,30 @@ def test_the_export_is_one_file_with_no_local_paths(lander):
 def test_an_export_that_disagrees_is_not_written(run, monkeypatch):
     convert, before = export_onnx.convert, contents(run)
 
-    def spoil(policy, example):
-        model = convert(policy, example)
-        policy.q_weights = policy.q_weights * 1.01
+    def spoil(graph, example):
+        model = convert(graph, example)
+        graph.policy.units.reward *= 1.01
+        graph.policy.q_weights = graph.policy.q_weights * 1.01
         return model
 
     monkeypatch.setattr(export_onnx, "convert", spoil)
     with pytest.raises(iqn.UserError, match="off PyTorch"):
         export_onnx.export(run)
     assert contents(run) == before
+
+
+def test_a_dueling_head_takes_one_edit(tmp_path, monkeypatch):
+    monkeypatch.setattr(iqn.Network, "f", lambda self: self.head + 3 * self.head.mean(0))
+    iqn.train(tmp_path, env=BANDIT, steps=8000)
+    decision = play.Policy(export_onnx.export(tmp_path)).decide(np.ones(1, "f"))
+    np.testing.assert_allclose(decision.quantiles[:, [4, 27]], [[1, 1], [-2, 6]], atol=0.6)
+
+
+def test_a_q_that_is_not_the_mean_of_its_quantiles_is_not_written(run, monkeypatch):
+    quantiles = iqn.Network.quantiles
+    monkeypatch.setattr(iqn.Network, "quantiles", lambda *args: quantiles(*args) + 1)
+    with pytest.raises(iqn.UserError, match="not the mean"):
+        export_onnx.export(run)
 
 
 def test_risk_at_export_changes_the_choice_but_not_the_distribution(tmp_path):
@@ -704,24 +833,35 @@ def test_play_notices_a_changed_checkpoint(run, capsys):
 
 def test_outcomes_and_coverage_by_hand():
     policy = play.Policy(SHIPPED)
-    policy.gamma, score, uniform = 0.5, play.Score(policy), 100 * policy.levels  # the 10-90% band is 10 to 90
-    score.add(play.Episode(0, 80, True, [-20, 0, 100], [uniform] * 3))  # returns of 5, 50 and 100
-    score.add(play.Episode(1, 0, True, [100, -100], [uniform] * 2))  # 50 and -100
-    score.add(play.Episode(2, 300, False, [200, 100], [uniform] * 2))  # cut off, so left out
+    policy.gamma, score, uniform = 0.5, play.Score(policy, True), 100 * policy.levels  # the 10-90% band is 10 to 90
+    score.add(play.Episode(0, 80, "landed", [-20, 0, 100], [uniform] * 3))  # returns of 5, 50 and 100
+    score.add(play.Episode(1, 0, "crashed", [100, -100], [uniform] * 2))  # 50 and -100
+    score.add(play.Episode(2, 300, "timed out", [200, 100], [uniform] * 2))  # cut off, so left out
     summary = score.summary()
-    assert summary["outcomes"] == ["landed", "crashed", "timed out"]
+    assert summary["below_lowest"] == 0.2
     assert [summary[name] for name in ("below_band", "coverage", "above_band")] == pytest.approx([0.4, 0.4, 0.2])
 
 
-def test_the_gif_holds_the_flight(tmp_path):
-    steps = len(play.fly(play.Policy(SHIPPED), gym.make("LunarLander-v3"), 0).rewards)
+def test_summaries_name_the_settings_and_the_risk(capsys):
+    summary = fly(SHIPPED, "--episodes", 1, "--env-kwargs", "gravity=-9")
+    assert "LunarLander-v3, gravity=-9, risk neutral" in capsys.readouterr().out
+    assert (summary["env_kwargs"], summary["risk"]) == ({"gravity": -9}, "neutral")
+
+
+def test_the_gif_holds_the_flight_and_ends_on_its_outcome(tmp_path, monkeypatch):
+    texts, write, episode = [], play.Painter.write, play.Episode(0)
+    monkeypatch.setattr(play.Painter, "write", lambda *args, **place: (texts.append(args[1]), write(*args, **place)))
+    list(play.fly(play.Policy(SHIPPED), gym.make("LunarLander-v3"), episode))
     fly(SHIPPED, "--episodes", 1, "--record", tmp_path / "a.gif")
+    assert texts.count(f"landed, return {sum(episode.rewards):.4g}") == 1
     with Image.open(tmp_path / "a.gif") as gif:
-        assert (gif.size, gif.n_frames, gif.info["duration"]) == ((1040, 400), math.ceil(steps / 2), 40)
+        frames = math.ceil(len(episode.rewards) / 2) + 1
+        assert (gif.size, gif.n_frames, gif.info["duration"]) == ((1040, 400), frames, 40)
         for frame, half in (0, slice(0, 200)), (gif.n_frames - 1, slice(200, 400)):  # from the sky to the ground
             gif.seek(frame)
             purple = np.abs(np.array(gif.convert("RGB"), int)[:, :600] - (128, 102, 230)).sum(2) < 40
             assert purple[half].sum() == purple.sum() > 100
+        assert gif.info["duration"] == 1500
 
 
 def test_the_window_pauses_steps_and_closes(monkeypatch):
@@ -736,8 +876,16 @@ def test_the_window_pauses_steps_and_closes(monkeypatch):
             pygame.event.post(pygame.event.Event(pygame.KEYDOWN, key=key))
         window.show(picture)
 
-    press(pygame.K_SPACE, pygame.K_RIGHT)
-    assert window.paused
+    flips = []
+
+    def flip():  # while paused, the window keeps drawing the same picture until a key comes
+        flips.append(window.paused)
+        if len(flips) == 5:
+            pygame.event.post(pygame.event.Event(pygame.KEYDOWN, key=pygame.K_RIGHT))
+
+    monkeypatch.setattr(pygame.display, "flip", flip)
+    press(pygame.K_SPACE)
+    assert flips == [False, True, True, True, True] and window.paused
     press(pygame.K_SPACE)
     assert not window.paused
     with pytest.raises(KeyboardInterrupt):

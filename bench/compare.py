@@ -31,11 +31,11 @@ def steps_to_solve(flags: str, seed: int) -> Result:
 
     typed = iqn.parse_flags(flags.split())
     config = iqn.configure({name: typed[name] for name in typed.keys() & vars(iqn.Config())} | {"seed": seed})
-    trainer, referee, due = iqn.Trainer(config), Referee(**config.env_kwargs), 10_000.0
+    trainer, referee, due = iqn.Run(config), Referee(**config.env_kwargs), 10_000.0
     while trainer.progress() < 1:
         trainer.round()
         if trainer.steps >= due:
-            due, policy = trainer.steps * 1.15, trainer.agent.policy()
+            due, policy = trainer.steps * 1.15, trainer.policy()
             if referee.test(policy.act)[1]:  # type: ignore[arg-type]
                 return {"solved": True, "solved_steps": trainer.steps}
     return {"solved": False, "solved_steps": trainer.steps}

@@ -24,7 +24,7 @@ def cost(finished: Finished) -> str:
 
 def steps_in(episodes: int) -> int:
     policy, env = play.Policy(POLICY), gym.make(ENV)
-    return sum(len(play.fly(policy, env, seed).rewards) for seed in range(episodes))
+    return sum(len(episode.rewards) for episode in play.watch(policy, env, range(episodes), []))
 
 
 def start_up() -> Result:
@@ -83,15 +83,13 @@ def playing() -> Result:
 
 def window() -> Result:
     policy, stamps = play.Policy(POLICY), []
-    env = play.open_env(policy, {}, pictures=True)
+    env = play.open_env(policy, pictures=True)
     screen, painter = play.Window(env.metadata["render_fps"]), play.Painter(policy, env)
 
-    def watch(episode: play.Episode, q: np.ndarray, quantiles: np.ndarray) -> None:
-        screen.show(painter.paint(episode, q, quantiles))
-        stamps.append((time.perf_counter(), time.process_time()))
-
-    for seed in range(3):
-        play.fly(policy, env, seed, watch)
+    for episode in map(play.Episode, range(3)):
+        for decision in play.fly(policy, env, episode):
+            screen.show(painter.paint(episode, decision))
+            stamps.append((time.perf_counter(), time.process_time()))
     wall, busy = np.diff(stamps, axis=0).mean(0)
     return {"`play.py --render`": f"{1 / wall:.1f} frames a second, at {1000 * busy:.1f} ms of work each"}
 

@@ -113,7 +113,7 @@ class Trunk(BaseFeaturesExtractor):
 
     def __init__(self, space: gym.spaces.Box, hidden: int) -> None:
         super().__init__(space, hidden)
-        self.layers = iqn.Network(space.shape[0], 1, iqn.Config(hidden=hidden)).trunk
+        self.layers = iqn.Network(iqn.Spaces(space.shape[0], 1, 0), iqn.Config(hidden=hidden)).trunk
 
     def forward(self, obs: torch.Tensor) -> torch.Tensor:
         return self.layers(obs)
@@ -127,7 +127,7 @@ def control(seed: int) -> Result:
     ours, budget = iqn.Config(), 250_000  # about what our 1000 episodes come to
     round_steps = ours.num_envs * ours.round_ticks
     settings = dict(
-        learning_rate=lambda remaining: ours.lr * iqn.fade(ours.lr_steps, round((1 - remaining) * budget)),
+        learning_rate=lambda remaining: ours.lr * iqn.fade(ours.lr_steps, 1 + round((1 - remaining) * budget), 0.2),
         batch_size=ours.batch_size, buffer_size=ours.buffer_size, learning_starts=ours.warmup_steps, gamma=ours.gamma,
         n_steps=ours.n_step, train_freq=ours.round_ticks, gradient_steps=ours.round_updates,
         target_update_interval=round_steps, tau=1 - (1 - ours.target_rate) ** ours.round_updates,

@@ -23,10 +23,10 @@ def ours(seed: int) -> Result:
     import iqn
 
     referee = Referee()
-    trainer = iqn.Trainer(iqn.Config(seed=seed))
+    trainer = iqn.Run(iqn.Config(seed=seed))
 
     def act(obs: np.ndarray) -> np.ndarray:
-        return np.array(trainer.agent.policy().act(list(obs)))
+        return np.array(trainer.policy().act(list(obs)))
 
     while referee.check(act, trainer.steps):
         trainer.round()
