@@ -6,6 +6,8 @@ import os
 import warnings
 from pathlib import Path
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it as it starts
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 import iqn
 
 FORMAT = 1  # of policy.onnx
+OPSET = 17  # the first with LayerNormalization
 CHECKED_OBSERVATIONS = 1024
 
 
@@ -38,12 +41,13 @@ class Graph(nn.Module):
 
 def real_observations(checkpoint: iqn.State) -> np.ndarray:
     """Observations from all over the run's replay."""
-    obs = checkpoint["replay"]["rows"][0].numpy()
+    obs = checkpoint["replay"]["obs"].numpy()
     return obs[np.linspace(0, len(obs) - 1, CHECKED_OBSERVATIONS, dtype=int)].astype(np.float32)
 
 
 def convert(graph: Graph, example: np.ndarray) -> onnx.ModelProto:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the optional packages that it lacks
+    for name in "torch.onnx", "onnxscript":  # they list the optional packages that they lack, and each conversion
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             graph.eval(),
@@ -51,11 +55,12 @@ def convert(graph: Graph, example: np.ndarray) -> onnx.ModelProto:
             input_names=["obs"],
             output_names=["action", "q", "quantiles"],
             dynamic_shapes=({0: "batch"},),
-            opset_version=20,
+            opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
     model = program.model_proto
+    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)  # so that older runtimes open it
     body = model.graph
     for part in (body, *body.node, *body.input, *body.output, *body.value_info, *body.initializer):
         part.ClearField("metadata_props")  # stack traces, with this computer's paths in them
@@ -79,19 +84,33 @@ def verify(model: bytes, graph: Graph, obs: np.ndarray, neutral: bool) -> None:
             raise iqn.UserError(f"onnxruntime is {gap:.3g} off PyTorch at batch size {size}, so nothing was written.")
 
 
-def export(source: str | Path = iqn.DEFAULT_RUN, output: str | Path | None = None, risk: str | None = None) -> Path:
+def export(
+    source: str | Path = iqn.DEFAULT_RUN,
+    output: str | Path | None = None,
+    risk: str | None = None,
+    latest: bool = False,
+) -> Path:
     """Exports a run folder or a checkpoint, and returns the path of the ONNX file."""
     path = Path(source, "checkpoint.pt") if os.path.isdir(source) else Path(source)
-    output = Path(output or path.with_name("policy.onnx"))
     if not os.path.isfile(path):
         raise iqn.UserError(f"No checkpoint at {path}. Name a run folder, or train one first.")
-    if output.suffix.lower() != ".onnx":
-        raise iqn.UserError(f"--output must name a file that ends in .onnx, not {output}.")
     checkpoint, digest = iqn.load_checkpoint(path)
     config = iqn.configure({"device": "cpu"} | ({} if risk is None else {"risk": risk}), checkpoint["config"])
+    keeper = checkpoint["keeper"]
+    name = "policy"  # unless this is another policy than the run's own, which it must not replace
+    if config.risk != checkpoint["config"]["risk"]:
+        name += "-" + config.risk.replace(":", "")
+    if latest and keeper["better"]:
+        name += "-latest"
+    output = Path(output or path.with_name(f"{name}.onnx"))
+    if output.suffix.lower() != ".onnx":
+        raise iqn.UserError(f"--output must name a file that ends in .onnx, not {output}.")
+    kept = keeper["better"] and not latest
+    if kept:
+        iqn.say(f"Training ended clearly worse, so this is the policy of step {keeper['step']:,}. See --latest.")
+
     spaces = iqn.Spaces(*checkpoint["spaces"])
-    agent = iqn.Agent(spaces, config)
-    agent.load_state_dict(checkpoint["agent"])
+    agent = iqn.unpack(iqn.Agent(spaces, config), keeper["agent"] if kept else checkpoint["agent"])
     graph = Graph(agent.policy(agent.average), spaces, config.policy_levels)
     obs = real_observations(checkpoint)
 
@@ -103,7 +122,7 @@ def export(source: str | Path = iqn.DEFAULT_RUN, output: str | Path | None = Non
     verify(data, graph, obs, config.risk == "neutral")
     with iqn.replacing(output) as file:
         file.write(data)
-    print(f"Wrote {output} ({len(data) / 1000:,.0f} kB). It agrees with PyTorch on observations from the run.")
+    iqn.say(f"Wrote {output} ({len(data) / 1000:,.0f} kB). It agrees with PyTorch on observations from the run.")
     return output
 
 
@@ -114,8 +133,9 @@ def main() -> None:
     add("source", nargs="?", default=iqn.DEFAULT_RUN, help="a run or checkpoint (default: %(default)s)")
     add("--output", metavar="FILE", help="where to write (default: policy.onnx beside the checkpoint)")
     add("--risk", metavar="SPEC", help="act with this risk measure, such as wang:-0.3 (default: as trained)")
+    add("--latest", action="store_true", help="take the last policy, even if the run has kept a better one")
     output = export(**vars(parser.parse_args()))
-    print("Next:", iqn.command("play", output, "--render"))
+    iqn.say("Next: " + iqn.command("play", output, "--render"))
 
 
 if __name__ == "__main__":

@@ -13,15 +13,18 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn, Self
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it as it starts
 
 import gymnasium as gym
 import numpy as np
 import onnxruntime
 
 FORMAT = 1  # of policy.onnx
-TIME_LIMIT = 1000  # steps, for an environment that has no limit of its own
+TIME_LIMIT = 10_000  # steps, for an environment that has no limit of its own
 ACTION_NAMES = {
     "LunarLander": ["do nothing", "left engine", "main engine", "right engine"],
     "CartPoleEnv": ["push left", "push right"],
@@ -38,6 +41,16 @@ ORANGE = "#f5a031"
 
 class UserError(Exception):
     """A mistake that the user can fix, reported without a traceback."""
+
+
+def say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError:  # the reader has gone, as after `| head`, which is no reason to lose the pictures
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+say_once = cache(say)
 
 
 # ---- The policy and its environment ------------------------------------------------------------------------------
@@ -89,7 +102,7 @@ class Policy:
         return Decision(action.item(), q[0], quantiles[0])
 
 
-# key_value and make_env are also in iqn.py, so that each script runs without the other.
+# From here to make_env is also in iqn.py, so that each script runs without the other.
 
 
 def key_value(text: str) -> tuple[str, Any]:
@@ -107,35 +120,79 @@ def key_value(text: str) -> tuple[str, Any]:
     return key, {"true": True, "false": False, "none": None}.get(value.lower(), value)
 
 
-def make_env(name: str, kwargs: dict[str, Any]) -> gym.Env:
-    """An environment that has a time limit, or a UserError that says why not."""
-    module = name.rpartition(":")[0]
-    if module and os.getcwd() not in sys.path:
+def blame(error: Exception, advice: str) -> NoReturn:
+    """Raises `advice`, unless the error came from the user's own code, where the traceback helps."""
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    packages = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
+    if packages - {__name__, "gymnasium", "importlib", "functools", "numpy"}:
+        raise error
+    raise UserError(f"{advice}\nThe cause: {' '.join(str(error).split())}") from None
+
+
+class Flat(gym.Wrapper):
+    """Flat observations, float rewards and an end to every episode, or else a message about the broken rule."""
+
+    def __init__(self, env: gym.Env, limit: float) -> None:
+        super().__init__(env)
+        self.limit = limit
+        self.space = env.observation_space
+        try:
+            self.size = gym.spaces.flatdim(self.space)
+        except (ValueError, NotImplementedError):
+            raise UserError("The observations hold text, or vary in size. Keep the rest with a wrapper.") from None
+
+    def flatten(self, obs: Any) -> np.ndarray:
+        try:
+            return np.asarray(gym.spaces.flatten(self.space, obs)).reshape(self.size)
+        except Exception as error:
+            blame(error, "An observation has another shape than observation_space declares. Make them agree.")
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        self.steps = 0
+        try:
+            obs, info = self.env.reset(seed=seed)
+            info = dict(info)
+        except Exception as error:
+            blame(error, "The environment's reset must take (seed=None, options=None), and return (obs, info).")
+        return self.flatten(obs), info
+
+    def step(self, action: int) -> tuple:
+        self.steps += 1
+        try:
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            reward = float(reward)
+        except Exception as error:
+            blame(error, "step must return (obs, reward, terminated, truncated, info), with one number as the reward.")
+        if self.steps >= self.limit and not (terminated or truncated):
+            say_once(f"An episode was cut at {self.limit:,} steps. --env-kwargs max_episode_steps=N sets the limit.")
+            truncated = True
+        return self.flatten(obs), reward, bool(terminated), bool(truncated), info
+
+
+def make_env(name: str, kwargs: dict[str, Any]) -> Flat:
+    if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             env = gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
-        frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
-        packages = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
-        if module and packages - {__name__, "gymnasium", "importlib"} and not isinstance(error, gym.error.Error):
-            raise  # from the user's own code, where the traceback helps
-        raise UserError(f"Cannot make {name}: {error}\nCheck --env and --env-kwargs.") from None
+        blame(error, f'Cannot make {name}. Check --env and --env-kwargs; a class needs gym.register("Id-v0", Class).')
     for key, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
         if isinstance(parameter.default, bool) and isinstance(kwargs.get(key), str):  # any text would count as true
             raise UserError(f"--env-kwargs {key} must be true or false, not {kwargs[key]!r}.")
-    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, TIME_LIMIT)
+    limited = kwargs.get("max_episode_steps") or env.spec and env.spec.max_episode_steps
+    return Flat(env, math.inf if limited else TIME_LIMIT)
 
 
-def open_env(policy: Policy, pictures: bool) -> gym.Env:
+def open_env(policy: Policy, pictures: bool) -> Flat:
+    """Never two at once, since a rig or a socket may allow only one."""
     kwargs = {key: value for key, value in policy.env_kwargs.items() if key != "render_mode"}
-    env = make_env(policy.env, kwargs)
-    if pictures and "rgb_array" in env.metadata.get("render_modes", ()):
-        with suppress(UserError):  # if its constructor takes no render_mode, the distributions are drawn alone
-            plain, env = env, make_env(policy.env, kwargs | {"render_mode": "rgb_array"})
-            plain.close()
-    sizes = gym.spaces.flatdim(env.observation_space), getattr(env.action_space, "n", None)
-    if sizes != (policy.obs_size, policy.actions):
+    env = None
+    if pictures:
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # it may take no render_mode, or not this
+            env = make_env(policy.env, kwargs | {"render_mode": "rgb_array"})
+    env = env or make_env(policy.env, kwargs)
+    if (env.size, getattr(env.action_space, "n", None)) != (policy.obs_size, policy.actions):
         raise UserError(f"{policy.env} has other observations or actions than the policy. Check --env-kwargs.")
     return env
 
@@ -167,20 +224,17 @@ class Episode:
 
 def fly(policy: Policy, env: Any, episode: Episode) -> Iterator[Decision]:
     """Fills in `episode`. Yields each decision before it is carried out, and the last once more at the end."""
-    space = env.observation_space
     first_action = int(env.action_space.start)
     obs, _ = env.reset(seed=episode.seed)
     while not episode.outcome:
-        flat = np.asarray(gym.spaces.flatten(space, obs), np.float32)
-        if len(flat) != policy.obs_size:
-            raise UserError(f"An observation has {len(flat)} values, but observation_space declares {policy.obs_size}.")
+        flat = obs.astype(np.float32)
         if not math.isfinite(flat.sum()):
             raise UserError(f"The environment gave NaN or infinity in an observation, with seed {episode.seed}.")
         decision = policy.decide(flat)
         yield decision
         obs, reward, terminated, truncated, _ = env.step(decision.action)
-        episode.total += float(reward)
-        episode.rewards.append(float(reward))
+        episode.total += reward
+        episode.rewards.append(reward)
         episode.predictions.append(decision.quantiles[decision.action - first_action])
         if terminated and is_lander(env):
             episode.outcome = "crashed" if env.unwrapped.lander.awake else "landed"  # Box2D rests a still body
@@ -224,7 +278,7 @@ class Score:
             self.below += (episode.returns(self.policy.gamma)[:, None] < predicted).sum(0)
             self.steps += len(predicted)
 
-    def calibration(self) -> dict[str, float | None]:
+    def calibration(self) -> dict[str, Any]:
         lowest, low, high = np.interp([0, 0.1, 0.9], self.LEVELS, self.below / max(self.steps, 1))
         shares = {"coverage": high - low, "below_band": low, "above_band": 1 - high, "below_lowest": lowest}
         return shares if self.steps else dict.fromkeys(shares)
@@ -391,9 +445,12 @@ class Painter:
     def beside_scene(self) -> Any:
         import pygame
 
-        if self.env.render_mode is None:
+        pixels: Any = None
+        with suppress(NotImplementedError):
+            pixels = self.env.render() if self.env.render_mode else None
+        if np.ndim(pixels) != 3:  # text or None, whatever render_mode says
             return self.panel
-        scene = pygame.surfarray.make_surface(np.swapaxes(self.env.render(), 0, 1))
+        scene = pygame.surfarray.make_surface(np.swapaxes(pixels, 0, 1)[..., :3])
         if scene.get_height() != self.HEIGHT:
             scene = pygame.transform.smoothscale_by(scene, self.HEIGHT / scene.get_height())
         picture = pygame.Surface((scene.get_width() + self.WIDTH, self.HEIGHT))
@@ -466,6 +523,7 @@ class Gif:
         self.stride = math.ceil(fps / 25)
         self.seconds = self.stride / fps  # that a frame stands for
         self.seen = 0
+        self.owed = 0.0  # seconds. The format counts in hundredths, so a later frame makes up for the rounding
         self.previous: np.ndarray | None = None
 
     def __enter__(self) -> Self:
@@ -497,7 +555,9 @@ class Gif:
             self.file.writelines(GifImagePlugin.getheader(frame.copy(), info={"loop": 0})[0])
         else:
             frame.paste(self.CLEAR, mask=Image.fromarray(pixels == self.previous))
-        options: dict[str, Any] = {"duration": 1000 * seconds, "transparency": self.CLEAR, "disposal": 1}
+        hundredths = round(100 * (seconds + self.owed))
+        self.owed += seconds - hundredths / 100
+        options: dict[str, Any] = {"duration": 10 * hundredths, "transparency": self.CLEAR, "disposal": 1}
         self.file.writelines(GifImagePlugin.getdata(frame, include_color_table=True, **options))
         self.previous = pixels
 
@@ -506,8 +566,8 @@ class Gif:
 
 
 @contextmanager
-def writing(path: Path, suffix: str) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once it is whole."""
+def writing(path: Path, suffix: str, stopped: list[bool]) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once it is whole. If play was stopped, it replaces no earlier file."""
     if path.suffix.lower() != suffix or os.path.isdir(path):
         raise UserError(f"{path} must be a file name that ends in {suffix}.")
     scratch = path.with_name(f".{path.name}.tmp")
@@ -515,16 +575,18 @@ def writing(path: Path, suffix: str) -> Iterator[BinaryIO]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch.open("wb") as file:
             yield file
+        if stopped and path.exists():
+            path = path.with_stem(f"{path.stem}-partial")
         scratch.replace(path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error}. Check its folder's space and permissions.") from None
     finally:
         with suppress(OSError):
             scratch.unlink()
-    print(f"Wrote {path}.")
+    say(f"Wrote {path}.")
 
 
-def watch(policy: Policy, env: gym.Env, seeds: range, screens: list[Window | Gif]) -> Iterator[Episode]:
+def watch(policy: Policy, env: Flat, seeds: range, screens: list[Window | Gif]) -> Iterator[Episode]:
     """Flies an episode from each seed, and shows it on the screens."""
     painter = Painter(policy, env) if screens else None
     for seed in seeds:
@@ -540,23 +602,27 @@ def watch(policy: Policy, env: gym.Env, seeds: range, screens: list[Window | Gif
 
 
 def play(args: argparse.Namespace) -> dict[str, Any]:
+    say_once.cache_clear()
     policy = Policy(args.source)
     policy.env_kwargs.update(args.env_kwargs)
+    stopped: list[bool] = []
     with ExitStack() as stack:
         env = stack.enter_context(open_env(policy, args.render or args.record))
         score = Score(policy, is_lander(env))
         fps = env.metadata.get("render_fps") or 30
         screens: list[Window | Gif] = [Window(fps)] if args.render else []
-        png = stack.enter_context(writing(args.plot, ".png")) if args.plot else None
         if args.record:
-            file = stack.enter_context(writing(args.record, ".gif"))
+            file = stack.enter_context(writing(args.record, ".gif", stopped))
             screens.append(stack.enter_context(Gif(file, fps)))
-        with suppress(KeyboardInterrupt):  # what was flown so far still counts
+        png = stack.enter_context(writing(args.plot, ".png", stopped)) if args.plot else None
+        try:
             for episode in watch(policy, env, range(args.seed, args.seed + args.episodes), screens):
                 score.add(episode)
                 if not args.json:
-                    print(f"seed {episode.seed}: return {episode.total:.5g}, {episode.outcome}")
-        print(score.describe() if score.returns else "Stopped before an episode had ended.")
+                    say(f"seed {episode.seed}: return {episode.total:.5g}, {episode.outcome}")
+        except KeyboardInterrupt:  # what was flown so far still counts
+            stopped.append(True)
+        say(score.describe() if score.returns else "Stopped before an episode had ended.")
         if png:
             plot(score, png)
     return score.summary() if score.returns else {"episodes": 0, "returns": []}
@@ -590,6 +656,8 @@ def main() -> None:
     with suppress(AttributeError):  # a notebook's output has no such settings, and its signals are not ours
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup. Windows has none
+            signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         args = parse_flags()
         with redirect_stdout(sys.stderr if args.json else sys.stdout):
@@ -597,7 +665,7 @@ def main() -> None:
     except UserError as error:
         sys.exit(f"error: {error}")
     if args.json:
-        print(json.dumps(summary))
+        say(json.dumps(summary))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import gymnasium as gym
 import numpy as np
 import onnx
@@ -25,11 +27,12 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import export_onnx
 import iqn
 import play
+from bench import ablate, exact, scoring, tasks
 
 ROOT = Path(__file__).parent
 SHIPPED = ROOT / "docs" / "policy.onnx"
@@ -97,6 +100,72 @@ class Cue(gym.Env):
         return self.show(self.cue), float(action == self.cue), True, False, {}
 
 
+class Quirky(gym.Env):
+    """Shows a coin and pays 1 for naming it, for `length` steps. `quirk` is something that people's environments do."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+    metadata = {"render_modes": ["rgb_array"]}
+    open, steps = 0, 0  # over all instances
+
+    def __init__(self, quirk="", length=5, render_mode=None):
+        assert not (quirk == "single" and Quirky.open), "the rig is in use"
+        Quirky.open += quirk == "single"
+        self.quirk, self.length, self.render_mode = quirk, length, render_mode
+        if quirk == "multi":
+            self.action_space = spaces.MultiDiscrete([2, 3], start=[0, 1])
+        if quirk == "text":
+            self.observation_space = spaces.Dict(mission=spaces.Space())
+        if quirk == "no seed":
+            self.reset = lambda: None
+
+    def show(self):
+        self.coin = int(self.np_random.integers(2))
+        still = {"still": 1e-7 * self.np_random.normal(), "moved": 0.01}.get(self.quirk, 0)
+        return np.array([self.coin, still], np.float32)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.show() if self.quirk == "no info" else (self.show(), {})
+
+    def step(self, action):
+        self.time += 1
+        Quirky.steps += 1
+        reward, obs, done = float(action == self.coin), self.show(), self.time == self.length
+        rare = self.quirk if Quirky.steps == 700 else ""
+        if rare == "raises":
+            raise OSError("the cable fell out")
+        return {
+            "four values": (obs, reward, done, {}),
+            "array reward": (obs, np.array([reward, 0]), done, False, {}),
+            "late shape": (obs[: 1 if self.time == 4 else 2], reward, done, False, {}),
+        }.get(self.quirk) or (
+            obs + 1e6 * (rare == "freak obs"),
+            reward + 1e6 * (rare == "freak reward"),
+            done,
+            False,
+            {},
+        )
+
+    def render(self):
+        return "a coin" if self.quirk == "single" else None
+
+    def close(self):
+        Quirky.open -= self.quirk == "single"
+
+
+@pytest.fixture(autouse=True)
+def no_quirky_steps_yet():
+    Quirky.steps = 0
+
+
+def wrapped_lander():
+    return gym.wrappers.RecordEpisodeStatistics(gym.make("LunarLander-v3"))
+
+
+QUIRKY = "test_iqn:Quirky-v0"
+gym.register("Quirky-v0", Quirky)
+gym.register("Wrapped-v0", wrapped_lander)
 gym.register("Bandit-v0", Bandit)
 gym.register("Cue-v0", Cue)
 BANDIT, CUE = "test_iqn:Bandit-v0", "test_iqn:Cue-v0"
@@ -126,7 +195,7 @@ def trained(steps, **settings):
 def learned(steps, **settings):
     """(action, q, quantiles) at the start of an episode, after training."""
     run = trained(steps, **settings)
-    obs = iqn.Episode(run.envs, run.envs.envs[0], 0).obs
+    obs = iqn.Episode(run.envs.envs[0], 0).obs
     with torch.no_grad():
         graph = export_onnx.Graph(run.policy(), run.envs.spaces, 32)
         return [output[0].numpy() for output in graph(torch.tensor(obs[None]).float())]
@@ -142,12 +211,13 @@ def log(run):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*.*")}
 
 
 def assert_same_run(one, other):
     a, b = checkpoint(one), checkpoint(other)
-    for part in "online", "target", "average", "adam":
+    torch.testing.assert_close(a["agent"]["optimiser"]["state"], b["agent"]["optimiser"]["state"], rtol=0, atol=0)
+    for part in "online", "target", "average", "units":
         torch.testing.assert_close(a["agent"][part], b["agent"][part], rtol=0, atol=0)
     assert log(one) == log(other) != []
 
@@ -184,7 +254,7 @@ def lander(tmp_path_factory):
 )
 def test_loss_by_hand(levels, kappa, expected):
     predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
-    assert iqn.quantile_huber_loss(predictions, targets, torch.tensor(levels), kappa) == pytest.approx(expected)
+    assert iqn.quantile_huber_loss(predictions, targets, torch.tensor(levels), kappa).sum() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("kappa", [0, 0.3, 2])
@@ -195,7 +265,16 @@ def test_loss_against_a_plain_loop(kappa):
         delta = float(targets[j, row] - predictions[i, row])
         huber = delta**2 / 2 / kappa if abs(delta) < kappa else abs(delta) - kappa / 2
         total += abs(float(levels[i]) - (delta < 0)) * huber
-    assert iqn.quantile_huber_loss(predictions, targets, levels, kappa) == pytest.approx(total / 35, rel=1e-5)
+    assert iqn.quantile_huber_loss(predictions, targets, levels, kappa).sum() == pytest.approx(total / 35, rel=1e-5)
+
+
+def test_the_total_loss_weighs_the_tails_and_adds_the_mean():
+    """The levels' own losses are 14/15 and 16/15, each weighs 4/3, and the means are both 1 until the shift."""
+    agent = iqn.Agent(iqn.Spaces(1, 2, 0), iqn.Config(levels=2, mean_weight=0.5))
+    predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
+    assert iqn.total_loss(agent, predictions, targets, torch.tensor([0.2, 0.7]), 0) == pytest.approx(8 / 3)
+    shifted = iqn.total_loss(agent, torch.zeros(2, 1), torch.full((1, 1), 3.0), torch.tensor([0.2, 0.7]), 0)
+    assert shifted == pytest.approx(3 * 0.9 * 4 / 3 + 0.5 * 2 * 9)
 
 
 def test_network_is_the_papers_formula():
@@ -226,19 +305,25 @@ def test_risk_measures_by_hand(risk, levels, expected):
 
 def test_n_step_returns_across_termination_truncation_and_the_wrap():
     """Two environments, ten steps each, in a ring of 13. The first pays 1, 2, 3...; the second always pays 100."""
-    replay = iqn.Replay(1, iqn.Config(num_envs=2, round_ticks=1, buffer_size=13, n_step=3, gamma=0.5))
+    replay = iqn.Replay(
+        iqn.Spaces(1, 10, 0), iqn.Config(num_envs=2, round_ticks=1, buffer_size=13, n_step=3, gamma=0.5)
+    )
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
-        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), obs + 0.5, terminated, ends, np.zeros(2)))
+        next_obs = np.where(ends[:, None], obs + 0.5, obs + [[1], [-1]])
+        strayed = np.array([False, t == 9])
+        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), next_obs, terminated, ends, strayed))
     expected = {  # start: obs, rewards, next obs, discount
-        8: (4, 5 + 3 + 1.75, 6.5, 0.125),
-        10: (5, 6 + 3.5 + 2, 7.5, 0.125),  # over the wrap
-        14: (7, 8 + 4.5, 8.5, 0.25),  # truncated, so it bootstraps
-        18: (9, 10, 9.5, 0.5),  # the newest
-        9: (-4, 150, -4.5, 0),  # terminated
-        11: (-5, 100, -4.5, 0),
-        13: (-6, 175, -7.5, 0.125),
+        8: (4, 5 + 3 + 1.75, 7, 0.125),
+        12: (6, 7 + 4 + 2.25, 8.5, 0.125),  # over the wrap, and truncated, so it bootstraps from the last observation
+        14: (7, 8 + 4.5, 8.5, 0.25),
+        18: (9, 10, 10, 0.5),  # the newest
+        9: (-4, 150, -6, 0),  # terminated
+        11: (-5, 100, -6, 0),
+        13: (-6, 175, -9, 0.125),
+        15: (-7, 150, -9, 0.25),  # cut before the step that strayed
+        19: (-9, 100, -10, 0.5),  # which itself counts
     }
     obs, _, rewards, next_obs, discounts = replay.n_step(np.array(list(expected)))
     assert list(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True)) == list(expected.values())
@@ -265,8 +350,9 @@ def test_the_risk_measure_picks_the_targets_action(risk, expected):
     assert targets[:, 0].tolist() == expected
 
 
-def test_ddqn_chooses_with_one_network_and_values_with_the_other():
-    agent = two_action_agent(algo="ddqn")
+@pytest.mark.parametrize("algo", ["iqn", "ddqn"])
+def test_one_network_chooses_and_the_other_values(algo):
+    agent = two_action_agent(algo=algo)
     agent.online.head.data[0, 0] = 50
     assert iqn.make_targets(agent, NEXT, torch.tensor([0.5])).item() == 10.5
 
@@ -274,12 +360,33 @@ def test_ddqn_chooses_with_one_network_and_values_with_the_other():
 def test_schedules_by_hand():
     config = iqn.Config(kappa=1, kappa_steps=100, lr=1, lr_steps=200, epsilon=0.1, epsilon_steps=1000)
     np.testing.assert_allclose([iqn.schedules(config, n) for n in (50, 400, 10**6)], [(10, 1), (2.5, 0.5), (1, 0.2)])
-    assert [iqn.epsilon(config, steps) for steps in (0, 250, 5000)] == [1, 0.75, 0.1]
+    explorer = iqn.Explorer(iqn.Spaces(1, 2, 0), config)
+    for explorer.rewarded_steps, expected in (0, 1), (250, 0.75), (5000, 0.1):
+        assert explorer.epsilon() == expected
+
+
+def test_only_a_stuck_environment_explores_boldly():
+    explorer, rng = iqn.Explorer(iqn.Spaces(1, 1000, 0), iqn.Config(epsilon=0)), np.random.default_rng(0)
+    explorer.rewarded_steps = 10**6
+    for total, terminated, stuck in (-200, False, True), (50, True, False), (40, False, True), (60, False, False):
+        explorer.review(0, total, terminated, rng)
+        actions = np.array([explorer.choose(0, -1, rng) for _ in range(3000)])[100:]
+        held = (actions[1:] == actions[:-1]) & (actions[1:] != -1)
+        assert (held.sum() > 30) == (actions != -1).any() == stuck
+        assert explorer.choose(1, -1, rng) == -1
+
+
+def test_a_new_reward_unit_changes_no_prediction():
+    agent, obs = trained(1000).agent, torch.ones(1, 1)
+    before, unit = agent.policy(agent.average)(obs), agent.units.reward
+    targets = agent.rescale(torch.full((2, 2), 500.0))
+    assert agent.units.reward > 2 * unit and targets[0, 0] * agent.units.reward == pytest.approx(500 * unit)
+    torch.testing.assert_close(agent.policy(agent.average)(obs), before)
 
 
 @pytest.mark.parametrize(("recency", "share"), [(1, 0.25), (2, 0.5)])
 def test_replay_favours_the_newest_quarter(recency, share):
-    replay = iqn.Replay(1, iqn.Config(recency=recency))
+    replay = iqn.Replay(iqn.Spaces(1, 2, 0), iqn.Config(recency=recency))
     obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
     replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
     assert (replay.sample(20_000, np.random.default_rng(0)).obs >= 300).float().mean() == pytest.approx(share, abs=0.01)
@@ -299,12 +406,14 @@ def test_a_round_leaves_no_tensor_on_the_cpu(algo, monkeypatch):
     class OneDevice(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             assert len({arg.device for arg in args if torch.is_tensor(arg) and arg.ndim}) <= 1, function
+            if function is torch.Tensor.item and args[0].is_meta:
+                return 1.0
             return [0] * len(args[0]) if function is torch.Tensor.tolist else function(*args, **kwargs or {})
 
     run = iqn.Run(iqn.Config(env=BANDIT, algo=algo, device="meta", warmup_steps=0))
     run.agent.optimiser.param_groups[0]["fused"] = False
     with OneDevice():
-        iqn.train_round(run.agent, run.envs, run.replay, run.rng)
+        iqn.train_round(run.agent, run.explorer, run.envs, run.replay, run.rng)
     assert all(weight.grad.is_meta for weight in run.agent.online.parameters())
 
 
@@ -323,6 +432,47 @@ def test_a_time_limit_is_no_ending(algo):
 @pytest.mark.parametrize(("risk", "choice"), [("neutral", 1), ("cvar:0.5", 0), ("wang:-0.75", 0), ("pow:-2", 0)])
 def test_only_the_neutral_policy_gambles(risk, choice):
     assert learned(8000, risk=risk)[0] == choice
+
+
+def test_a_rare_ruin_counts():
+    action, q, _ = learned(60_000, env="bench.tasks:Ruin-v0")
+    assert action == 0 and q[1] < 0
+
+
+@pytest.mark.parametrize(("risk", "route"), [("neutral", 1), ("cvar:0.25", 0)])
+def test_caution_works_across_steps(risk, route):
+    assert learned(60_000, env="bench.tasks:Routes-v0", risk=risk)[0] == route
+
+
+def test_the_distribution_on_the_frozen_lake_is_true():
+    result = scoring.measure({"env": "FrozenLake-v1"}, seed=0, episodes=0)
+    assert result["score"] > 0.73 and result["forecast_error"] < 0.3 and result["q_error"] < 0.05
+
+
+def test_values_do_not_run_away():
+    """Every reward on the mountain is -1."""
+    assert trained(60_000, env="MountainCar-v0").rows()["predicted"].max() < 0
+
+
+def test_the_exact_scores_match_the_textbooks():
+    assert exact.Table(gym.make("CliffWalking-v1"), 100).score() == -13
+    assert exact.Table(gym.make("FrozenLake-v1"), 10_000).score() == pytest.approx(14 / 17)
+    env, rng = gym.make("Blackjack-v1"), np.random.default_rng(0)
+    hits, rewards = {hand: int(hand[0] < 17) for hand in exact.HANDS}, []
+    env.np_random = rng
+    for _ in range(20_000):
+        hand, done = env.reset()[0], False
+        while not done:
+            hand, reward, done, _, _ = env.step(hits[hand])
+        rewards.append(reward)
+    assert exact.blackjack_score(hits) == pytest.approx(np.mean(rewards), abs=0.02)
+
+
+@pytest.mark.parametrize("quirk", ["freak reward", "freak obs", "still"])
+def test_a_freak_value_or_a_feature_that_hardly_moved_does_no_harm(quirk):
+    run = trained(12_000, env=QUIRKY, env_kwargs={"quirk": quirk, "length": 1})
+    q = run.policy()(torch.tensor([[0, 0.01], [1, -0.01]])).detach()
+    np.testing.assert_allclose(q, np.eye(2), atol=0.3)
 
 
 @pytest.mark.parametrize("unit", [1000, 0.001])
@@ -359,30 +509,185 @@ def test_stop_at_saves_the_policy_that_passed(tmp_path):
     train(tmp_path, "--resume")
     assert contents(tmp_path) == before
     export_onnx.export(tmp_path)
-    assert fly(tmp_path, "--episodes", 100, "--seed", iqn.EVALUATION_SEED)["mean"] >= 150
+    assert fly(tmp_path, "--episodes", 100, "--seed", iqn.TRIAL_SEED)["mean"] >= 150
 
 
-def test_an_endless_environment_gets_a_stated_limit(tmp_path, capsys):
-    train(tmp_path, "--env", BANDIT, "--env-kwargs", "game=endless", "--episodes", 1, "--num-envs", 4)
-    assert "at most 1000 steps" in capsys.readouterr().out
+def test_the_log_holds_the_loss_and_the_predicted_return(tmp_path):
+    rows = iqn.train(tmp_path, env=BANDIT, env_kwargs={"game": "skewed", "unit": 50}, steps=4000).log
+    assert rows["predicted"][-1000:].mean() == pytest.approx(50, rel=0.15) and rows["loss"][-1] > 0
+    assert float(log(tmp_path)[-1]["predicted"]) == pytest.approx(rows["predicted"][-1], rel=1e-4)
+
+
+def test_the_default_budget_is_in_steps():
+    assert (iqn.configure({}).steps, iqn.configure({}).episodes) == (250_000, None)
+    assert iqn.configure({"episodes": 1000}).steps is None
+
+
+def test_every_ablation_still_finds_its_line():
+    for name in ablate.REMOVALS:
+        assert ablate.source_without(name) != (ROOT / "iqn.py").read_text(encoding="utf-8")
+
+
+# ---- The kept policy -------------------------------------------------------------------------------------------------
+
+
+def test_a_collapse_does_not_cost_the_policy(tmp_path, capsys, monkeypatch):
+    healthy = iqn.train(tmp_path, env=QUIRKY, steps=12_000)
+    assert healthy.evaluation["mean"] == 5 and "worse" not in capsys.readouterr().out
+    loss = iqn.total_loss
+    with monkeypatch.context() as patch:
+        patch.setattr(iqn, "total_loss", lambda agent, z, targets, *rest: loss(agent, z, -targets, *rest))
+        collapsed = iqn.train(tmp_path, resume=True, steps=20_000, average_rate=0.1)
+    assert collapsed.evaluation["mean"] == 5 and collapsed.evaluation["step"] < 16_000
+    assert "clearly worse" in capsys.readouterr().out
+    kept, latest = export_onnx.export(tmp_path), export_onnx.export(tmp_path, latest=True)
+    assert capsys.readouterr().out.count("clearly worse") == 1
+    assert (kept.name, fly(kept)["mean"]) == ("policy.onnx", 5) and fly(latest)["mean"] < 3
+    iqn.train(tmp_path, resume=True, risk="cvar:0.5")
+    assert not checkpoint(tmp_path)["keeper"]["better"] and not checkpoint(tmp_path)["keeper"]["agent"]
+
+
+def test_keeping_never_alters_training(tmp_path, monkeypatch):
+    iqn.train(tmp_path / "kept", env=QUIRKY, steps=5500)
+    iqn.train(tmp_path / "kept", resume=True, steps=7000)
+    assert checkpoint(tmp_path / "kept")["keeper"]["step"] == 5120
+    monkeypatch.setattr(iqn.Keeper, "review", lambda *_: None)
+    iqn.train(tmp_path / "plain", env=QUIRKY, steps=7000)
+    assert_same_run(tmp_path / "kept", tmp_path / "plain")
+
+
+def test_policies_are_compared_under_the_risk_measure():
+    returns = [-1000.0] + [1.0] * 199
+    assert iqn.Keeper("neutral").score(returns) == pytest.approx(-4.005)
+    assert iqn.Keeper("cvar:0.5").score([0, 10, 2, 10]) == 1
+    keeper = iqn.Keeper("neutral")
+    for latest, worse in (7.5, False), (6.5, True):  # the kept mean is 10, with a standard error of 1
+        keeper.judge([6, 14] * 8, [latest] * 16)
+        assert keeper.better == worse
+
+
+# ---- Environments as people write them -------------------------------------------------------------------------------
+
+
+def test_only_an_endless_environment_is_cut_and_that_is_said_once(tmp_path, capsys):
+    iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": 10_000}, episodes=1, num_envs=1, round_ticks=1024)
+    assert log(tmp_path)[0]["length"] == "10000"
     export_onnx.export(tmp_path)
-    summary = fly(tmp_path, "--episodes", 1, "--plot", tmp_path / "plot.png")
-    assert (summary["returns"], summary["timed_out"], summary["coverage"]) == ([1000], 1, None)
+    assert fly(tmp_path, "--episodes", 1)["terminated"] == 1 and "cut" not in capsys.readouterr().out
+    summary = fly(tmp_path, "--episodes", 2, "--env-kwargs", "length=0", "--plot", tmp_path / "plot.png")
+    assert (summary["timed_out"], summary["coverage"]) == (1, None)
+    assert capsys.readouterr().out.count("cut at 10,000 steps. --env-kwargs max_episode_steps") == 1
+    assert fly(tmp_path, "--episodes", 1, "--env-kwargs", "length=10005", "max_episode_steps=-1")["terminated"] == 1
+
+
+def test_one_instance_trains_stops_early_evaluates_and_records(tmp_path):
+    settings = dict(env=QUIRKY, env_kwargs={"quirk": "single"}, num_envs=1, round_ticks=128, stop_at=5)
+    result = iqn.train(tmp_path, **settings)
+    assert result.evaluation["mean"] == 5 and result.log["step"][-1] < 20_000
+    export_onnx.export(tmp_path)
+    for quirk in "single", "none":  # render() gives text, and None
+        fly(tmp_path, "--episodes", 1, "--record", tmp_path / "a.gif", "--env-kwargs", f'quirk="{quirk}"')
+        with Image.open(tmp_path / "a.gif") as gif:
+            assert gif.size == (440, 400)
+
+
+def test_the_evaluation_is_saved_resized_skipped_and_bounded(tmp_path, monkeypatch):
+    assert iqn.train(tmp_path, env=QUIRKY, steps=128, eval_episodes=0).evaluation == {}
+    assert Quirky.steps == 128
+    evaluation = iqn.train(tmp_path, resume=True, eval_episodes=7).evaluation
+    assert len(evaluation["returns"]) == 7 and json.loads((tmp_path / "evaluation.json").read_text()) == evaluation
+    monkeypatch.setattr(time, "monotonic", lambda: Quirky.steps * 0.02)  # each step takes 20 ms
+    assert len(iqn.train(tmp_path, resume=True, eval_episodes=None).evaluation["returns"]) == 32
+
+
+@pytest.mark.parametrize(
+    ("quirk", "cause"),
+    [
+        ("four values", "step must return"),
+        ("array reward", "one number as the reward"),
+        ("no info", r"return \(obs, info\)"),
+        ("no seed", "must take .seed"),
+        ("late shape", "another shape"),
+        ("multi", "not MultiDiscrete. Number them"),
+        ("text", "hold text"),
+    ],
+)
+def test_a_broken_rule_is_named(quirk, cause, tmp_path):
+    with pytest.raises(iqn.UserError, match=cause) as error:
+        iqn.train(tmp_path, env=QUIRKY, env_kwargs={"quirk": quirk})
+    assert len(str(error.value).splitlines()) <= 2
+
+
+def test_a_wrapped_lander_keeps_its_landings():
+    policy = play.Policy(SHIPPED)
+    policy.env = "Wrapped-v0"
+    env = play.open_env(policy, pictures=True)
+    assert play.is_lander(env) and next(play.watch(policy, env, range(1), [])).outcome == "landed"
+
+
+@pytest.fixture
+def recipes(tmp_path, monkeypatch):
+    """The files of docs/your-environment.md, in the working folder."""
+    for name, code in tasks.recipes().items():
+        (tmp_path / name).write_text(code, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_the_recipes_for_environments(recipes):
+    assert iqn.train("first", env="my_env:MyEnv-v0", steps=2000).evaluation["mean"] == 1
+
+    history = iqn.make_env("history:WindyHistory-v0", {})
+    before, after = history.reset(seed=0)[0], history.step(2)[0]
+    np.testing.assert_array_equal(after[8:], [*(after[:8] - before[:8]), 0, 0, 1, 0])
+    assert history.limit == math.inf and play.is_lander(history)
+
+    taxi = iqn.make_env("legal:LegalTaxi-v0", {})
+    taxi.reset(seed=0)
+    assert {taxi.step(action)[1] for action in (4, 5) * 10} == {-1}  # never the -10 of an illegal action
+
+    numbered = runpy.run_path("numbered.py")["Numbered"](Quirky("multi"))
+    assert [tuple(numbered.action(n)) for n in range(numbered.action_space.n)] == [
+        *itertools.product((0, 1), (1, 2, 3))
+    ]
+
+
+def test_the_recipe_for_other_packages(recipes):
+    for package in "minatar", "minigrid":
+        pytest.importorskip(package, reason="in bench/requirements.txt")
+    for name, size in ("games:MinAtar/Breakout-v1", 400), ("games:DoorKey-v0", 147):
+        assert iqn.make_env(name, {}).reset(seed=0)[0].shape == (size,)
+
+
+def test_the_recipes_for_seeds_and_for_calling_the_policy(recipes):
+    figure = runpy.run_path("seeds.py")["plt"].gcf()
+    assert len(figure.axes[0].lines) == 3 and Path("seeds.png").exists()
+    shutil.copy(SHIPPED, "policy.onnx")
+    assert runpy.run_path("call.py")["action"] == 2  # falling fast, so the main engine
 
 
 # ---- Resuming ----------------------------------------------------------------------------------------------------
 
-WINDY = "--env-kwargs", "enable_wind=true", "--buffer-size", 3000, "--hidden", 32, "--seed", 3
+WINDY = "--env-kwargs", "enable_wind=true", "--buffer-size", 3000, "--hidden", 32, "--eval-episodes", 2
 
 
-def test_a_split_run_equals_a_straight_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(iqn.Envs, "evaluate", lambda *_: np.zeros(100))  # slow for a lander that hovers
+def test_a_split_run_equals_a_straight_one(tmp_path):
     train(tmp_path / "straight", *WINDY, "--episodes", 40)
     train(tmp_path / "split", *WINDY, "--steps", 200)
     for episodes in 20, 35, 40:
         train(tmp_path / "split", "--resume", "--episodes", episodes)
     assert checkpoint(tmp_path / "split")["replay"]["added"] > 3000
     assert_same_run(tmp_path / "straight", tmp_path / "split")
+
+
+def test_a_split_run_equals_a_straight_one_while_stuck(tmp_path):
+    settings = dict(env="Taxi-v4", env_kwargs={"max_episode_steps": 20}, buffer_size=700, hidden=16, eval_episodes=0)
+    iqn.train(tmp_path / "straight", steps=3000, **settings)
+    for steps in 300, 1900, 3000:
+        iqn.train(tmp_path / "split", resume=True, steps=steps, **settings)
+    assert_same_run(tmp_path / "straight", tmp_path / "split")
+    replay = checkpoint(tmp_path / "split")["replay"]
+    assert replay["obs"].nbytes == 716 * 500 and len(replay["last_obs"]) <= 48  # a byte a value, stored once
 
 
 def test_one_seed_gives_one_result_and_another_seed_another(short_run, tmp_path):
@@ -392,13 +697,17 @@ def test_one_seed_gives_one_result_and_another_seed_another(short_run, tmp_path)
     assert log(short_run) != log(tmp_path / "1")
 
 
+def as_in_a_terminal():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to a child")
 def test_signals_and_a_second_trainer(tmp_path):
     out, flags = tmp_path / "a run", ["--env", "CartPole-v1", "--steps", "40000"]
     train(tmp_path / "straight", *flags)
-    for stop in signal.SIGKILL, signal.SIGINT, signal.SIGTERM:
+    for stop in signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         command = [sys.executable, ROOT / "iqn.py", "--out", out, *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as process:
             next(line for line in process.stdout if line.startswith("Training"))
             while not (out / "checkpoint.pt").exists():
                 time.sleep(0.01)
@@ -413,21 +722,57 @@ def test_signals_and_a_second_trainer(tmp_path):
     assert_same_run(tmp_path / "straight", out)
 
 
-def test_a_run_written_by_release_0_1_0_opens_whole(tmp_path):
-    """docs/formats/1 is 1,024 steps of CartPole, and the policy that the same release exported from it."""
-    run = shutil.copytree(ROOT / "docs" / "formats" / "1", tmp_path / "run")
+def test_a_closed_pipe_loses_nothing(tmp_path):
+    for name, *flags in ("iqn.py", "--env", "CartPole-v1", "--steps", "1000"), ("play.py", SHIPPED, "--plot", "a.png"):
+        command = [sys.executable, ROOT / name, *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=tmp_path) as process:
+            process.stdout.close()
+            assert process.stderr.read() == b""
+        assert process.returncode == 0
+    assert (tmp_path / "runs/default/evaluation.json").exists() and (tmp_path / "a.png").exists()
+
+
+def test_an_exception_in_the_environment_saves_the_run(tmp_path):
+    with pytest.raises(OSError, match="cable"):
+        iqn.train(tmp_path, env=QUIRKY, env_kwargs={"quirk": "raises"}, steps=3000)
+    assert checkpoint(tmp_path)["replay"]["added"] == 640
+    assert iqn.train(tmp_path, resume=True).evaluation["mean"] == 5
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_released_run_exports_the_same_values_and_resumes(version, tmp_path):
+    """Each folder is 1,024 steps of CartPole, and the policy that the same release exported from it."""
+    run = shutil.copytree(ROOT / "docs" / "formats" / version, tmp_path / "run")
     before, old_policy, old_returns = checkpoint(run), play.Policy(run), fly(run)["returns"]
-    after = iqn.open_run(iqn.RunFolder(run, overwrite=False), {}, resume=True).state_dict()
-    for part in "agent", "replay", "log":
-        torch.testing.assert_close(after[part], before[part], rtol=0, atol=0)
-    assert after["flights"] == before["flights"] and after["config"].items() >= before["config"].items()
     export_onnx.export(run)
-    obs = {"obs": before["replay"]["rows"][0].numpy()}
+    obs = {"obs": np.random.default_rng(0).normal(size=(200, 4)).astype("f")}  # some far outside what it has seen
     for new, old in zip(play.Policy(run).session.run(None, obs), old_policy.session.run(None, obs), strict=True):
         np.testing.assert_allclose(new, old, atol=1e-4)
     assert fly(run)["returns"] == old_returns
-    train(run, "--resume", "--steps", 2048)
-    assert checkpoint(run)["agent"]["updates"] > before["agent"]["updates"]
+    rows = train(run, "--resume", "--steps", 2048).log
+    assert checkpoint(run)["agent"]["updates"] == before["agent"]["updates"] + 64
+    assert rows["return"][: len(before["log"])].tolist() == before["log"][:, 2].tolist()
+
+
+@pytest.mark.parametrize("ring", [200_000, 300])
+def test_format_1_is_migrated_whole(ring, tmp_path):
+    old = checkpoint(ROOT / "docs" / "formats" / "1")
+    old["config"] |= {"buffer_size": ring, "lr": np.float64(0.001)}  # that release stored NumPy's scalars
+    old["replay"]["rows"][4][-20:] = False  # any ending there becomes a time limit
+    old["replay"]["rows"][5][-20] = True
+    columns = [column[-ring:] for column in old["replay"]["rows"]]
+    old["replay"]["rows"] = [column.roll(1024 % len(column), 0) for column in columns]
+    torch.save(old, tmp_path / "checkpoint.pt")
+    run = iqn.open_run(iqn.RunFolder(tmp_path), {"n_step": 1}, resume=True, overwrite=False)
+    obs, action, reward, next_obs, terminated, _ = columns
+    batch = run.replay.n_step(np.arange(1024)[-ring:])
+    torch.testing.assert_close([*batch[:3], batch.discount == 0], [obs, action, reward, terminated], rtol=0, atol=0)
+    assert torch.equal(batch.next_obs[~terminated], next_obs[~terminated])
+    new = run.state_dict()
+    assert new["envs"] == old["flights"] and new["rng"] == old["rng"] and new["config"]["lr"] == 0.001
+    torch.testing.assert_close(new["agent"]["optimiser"]["state"], old["agent"]["adam"], rtol=0, atol=0)
+    for name in "online", "target", "average":
+        torch.testing.assert_close(new["agent"][name], old["agent"][name], rtol=0, atol=0)
 
 
 def test_a_full_disk_leaves_the_run_whole(run, monkeypatch):
@@ -437,22 +782,30 @@ def test_a_full_disk_leaves_the_run_whole(run, monkeypatch):
 
     before = contents(run)
     monkeypatch.setattr(torch, "save", fail)
-    for flag in "--resume", "--overwrite":
+    for flag, place in ("--resume", run), ("--overwrite", run / "before-overwrite"):
         with pytest.raises(iqn.UserError, match="No space left"):
             train(run, flag, "--env", "CartPole-v1", "--steps", 2000)
-        assert contents(run) == before
+        assert contents(place) == before
 
 
-def test_a_log_held_open_on_windows_does_not_stop_training(run, monkeypatch):
-    def held(*_, **__):
-        raise PermissionError(13, "Access is denied")
+def test_files_held_open_on_windows_cost_neither_checkpoint_nor_evaluation(run, monkeypatch, capsys):
+    def replace(scratch, path):
+        if path.suffix in (".csv", ".png"):
+            raise PermissionError(13, "Access is denied")
+        os.replace(scratch, path)
 
-    folder = iqn.RunFolder(run, overwrite=False)
-    trainer, folder.next_save = iqn.open_run(folder, {}, resume=True), 0
-    trainer.round()
-    monkeypatch.setattr(np, "savetxt", held)
-    folder.save_if_due(trainer)
-    assert checkpoint(run)["replay"]["added"] == trainer.steps
+    monkeypatch.setattr(Path, "replace", replace)
+    train(run, "--resume", "--steps", 2048)
+    assert checkpoint(run)["replay"]["added"] == json.loads((run / "evaluation.json").read_text())["step"] == 2048
+    assert capsys.readouterr().out.count("Access is denied") == 2
+
+
+def test_resume_refuses_a_run_without_its_checkpoint(run):
+    (run / "checkpoint.pt").unlink()
+    before = contents(run)
+    with pytest.raises(iqn.UserError, match="no checkpoint"):
+        train(run, "--resume")
+    assert contents(run) == before
 
 
 def test_a_new_learning_rate_takes_effect(run):
@@ -460,7 +813,7 @@ def test_a_new_learning_rate_takes_effect(run):
     train(run, "--resume", "--steps", 2000, "--lr", 1e-8)
     after = checkpoint(run)["agent"]
     assert after["updates"] > before["updates"]
-    torch.testing.assert_close(after["online"], before["online"], rtol=0, atol=1e-5)
+    torch.testing.assert_close(after["online"]["trunk.0.weight"], before["online"]["trunk.0.weight"], rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -476,20 +829,23 @@ def test_an_environment_that_does_not_replay_still_resumes(tmp_path, capsys):
     assert "from scratch" in capsys.readouterr().out
     train(tmp_path, "--resume", "--steps", 600)
     assert "fresh episodes" in capsys.readouterr().out
-    assert checkpoint(tmp_path)["replay"]["rows"][5][112:128].all()
+    assert checkpoint(tmp_path)["replay"]["ended"][112:128].all()
 
 
-def test_overwrite_removes_only_our_files_and_only_for_a_valid_run(run):
+def test_overwrite_moves_only_our_files_aside_and_only_for_a_valid_run(run):
+    ours, aside = contents(run), run / "before-overwrite"
     (run / "notes.txt").write_text("mine")
-    before = contents(run)
-    bad = [(), ("--overwrite", "--env", "Nope-v0"), ("--overwrite", "--env", BANDIT, "--env-kwargs", "game=faulty")]
-    for flags in bad:
+    for flags in (), ("--overwrite", "--env", "Nope-v0"):
         with pytest.raises(iqn.UserError):
-            train(run, *flags, "--steps", 9000)
-        assert contents(run) == before
+            train(run, *flags)
+        assert contents(run) == ours | {"notes.txt": b"mine"}
+    for _ in range(2):  # an attempt that saves nothing is no generation
+        with pytest.raises(ZeroDivisionError):
+            train(run, "--overwrite", "--env", BANDIT, "--env-kwargs", "game=broken")
     train(run, "--overwrite", "--env", BANDIT, "--steps", 1)
-    assert set(contents(run)) == set(before) - {"policy.onnx"}
-    assert checkpoint(run)["config"]["env"] == BANDIT
+    assert contents(aside) == ours and set(contents(run)) == {"notes.txt", *ours} - {"policy.onnx"}
+    train(run, "--overwrite", "--env", "CartPole-v1", "--steps", 1)
+    assert checkpoint(aside)["config"]["env"] == BANDIT and "policy.onnx" not in contents(aside)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="stands in for a GPU")
@@ -570,7 +926,7 @@ def test_the_scripts_run_in_a_notebook(tmp_path, monkeypatch):
 
 
 def test_both_scripts_make_environments_alike():
-    for name in "make_env", "key_value":
+    for name in "blame", "Flat", "make_env", "key_value":
         assert inspect.getsource(getattr(iqn, name)) == inspect.getsource(getattr(play, name))
     assert iqn.TIME_LIMIT == play.TIME_LIMIT
 
@@ -610,6 +966,7 @@ def test_help_shows_the_everyday_flags_first(capsys):
         ("--env LunarLander-v2", "v3"),
         ("--env no_such_module:Env-v0", "no_such_module"),
         ("--env C:/envs/mine.py:Env-v0", "Check --env"),
+        ("--env test_iqn:Trap", "needs gym.register"),
         ("--env Pendulum-v1", "Discrete"),
         ("--env-kwargs wind=true", "'wind'"),
         ("--env-kwargs gravity=-50", "between -12 and 0"),
@@ -617,7 +974,7 @@ def test_help_shows_the_everyday_flags_first(capsys):
         ("--env-kwargs enable_wind=flase", "true or false"),
         (f"--env {BANDIT} --env-kwargs gaem=1", "'gaem'"),
         (f"--env {CUE} --env-kwargs kind=image", "at most 2000"),
-        (f"--env {CUE} --env-kwargs kind=sequence", "varying"),
+        (f"--env {CUE} --env-kwargs kind=sequence", "vary in size"),
     ],
 )
 def test_bad_flags_name_their_cause_and_leave_nothing(flags, cause, tmp_path):
@@ -648,7 +1005,7 @@ def test_nan_from_the_environment_stops_the_run(kwargs, cause, tmp_path):
 
 def test_a_nan_loss_keeps_the_last_checkpoint(run, monkeypatch):
     before = contents(run)
-    monkeypatch.setattr(iqn, "quantile_huber_loss", lambda predictions, *_: predictions.sum() * math.nan)
+    monkeypatch.setattr(iqn, "quantile_huber_loss", lambda predictions, *_: predictions.sum(1) * math.nan)
     with pytest.raises(iqn.UserError, match="loss became NaN"):
         train(run, "--resume", "--steps", 2000)
     assert contents(run) == before
@@ -734,11 +1091,10 @@ def test_a_mistake_ends_in_a_line_or_two(tmp_path):
 
 def test_onnx_agrees_with_pytorch_at_any_batch_size(lander):
     state = checkpoint(lander)
-    agent = iqn.Agent(iqn.Spaces(*state["spaces"]), iqn.Config(**state["config"]))
-    agent.load_state_dict(state["agent"])
-    obs, unit = state["replay"]["rows"][0][5000:5256], agent.units.reward
+    agent = iqn.unpack(iqn.Agent(iqn.Spaces(*state["spaces"]), iqn.Config(**state["config"])), state["agent"])
+    obs, unit = state["replay"]["obs"][5000:5256], agent.units.reward
     with torch.no_grad():
-        features = agent.average.trunk(agent.units.standardise(obs))
+        features = agent.average.trunk(agent.units.standardiser()(obs))
         each = [agent.average.quantiles(features, torch.full((256,), a), iqn.midpoints(32)) for a in range(4)]
         expected = (torch.stack(each).permute(2, 0, 1).sort().values * unit).numpy()
     session = onnxruntime.InferenceSession(lander / "policy.onnx")
@@ -750,7 +1106,9 @@ def test_onnx_agrees_with_pytorch_at_any_batch_size(lander):
 
 
 def test_the_export_is_one_file_with_no_local_paths(lander):
-    assert set(contents(lander)) == set(iqn.RunFolder.FILES)
+    assert set(contents(lander)) == {name for name in iqn.RunFolder.FILES if "*" not in name}
+    model = onnx.load(lander / "policy.onnx")
+    assert (model.opset_import[0].version, model.ir_version) == (17, 8)
     for data in (lander / "policy.onnx").read_bytes(), SHIPPED.read_bytes():
         assert not any(text.encode() in data for text in (str(ROOT), "site-packages", "iqn.py"))
 
@@ -787,8 +1145,9 @@ def test_a_q_that_is_not_the_mean_of_its_quantiles_is_not_written(run, monkeypat
 def test_risk_at_export_changes_the_choice_but_not_the_distribution(tmp_path):
     train(tmp_path, "--env", BANDIT, "--steps", 8000)
     export_onnx.export(tmp_path)
-    export_onnx.export(tmp_path / "checkpoint.pt", tmp_path / "averse.onnx", "CVaR:0.25")
-    neutral, averse = (play.Policy(tmp_path / name).decide(np.ones(1, "f")) for name in ("policy.onnx", "averse.onnx"))
+    export_onnx.export(tmp_path / "checkpoint.pt", risk="CVaR:0.25")
+    names = "policy.onnx", "policy-cvar0.25.onnx"
+    neutral, averse = (play.Policy(tmp_path / name).decide(np.ones(1, "f")) for name in names)
     assert (neutral[0], averse[0]) == (1, 0)
     assert neutral[1][1] == pytest.approx(2, abs=0.4) and averse[1][1] == pytest.approx(-2, abs=0.4)
     np.testing.assert_array_equal(neutral[2], averse[2])
@@ -851,7 +1210,7 @@ def test_summaries_name_the_settings_and_the_risk(capsys):
 def test_the_gif_holds_the_flight_and_ends_on_its_outcome(tmp_path, monkeypatch):
     texts, write, episode = [], play.Painter.write, play.Episode(0)
     monkeypatch.setattr(play.Painter, "write", lambda *args, **place: (texts.append(args[1]), write(*args, **place)))
-    list(play.fly(play.Policy(SHIPPED), gym.make("LunarLander-v3"), episode))
+    list(play.fly(play.Policy(SHIPPED), play.make_env("LunarLander-v3", {}), episode))
     fly(SHIPPED, "--episodes", 1, "--record", tmp_path / "a.gif")
     assert texts.count(f"landed, return {sum(episode.rewards):.4g}") == 1
     with Image.open(tmp_path / "a.gif") as gif:
@@ -862,6 +1221,45 @@ def test_the_gif_holds_the_flight_and_ends_on_its_outcome(tmp_path, monkeypatch)
             purple = np.abs(np.array(gif.convert("RGB"), int)[:, :600] - (128, 102, 230)).sum(2) < 40
             assert purple[half].sum() == purple.sum() > 100
         assert gif.info["duration"] == 1500
+
+
+@pytest.mark.parametrize("fps", [15, 30])
+def test_a_gif_keeps_real_speed(fps, tmp_path):
+    import pygame
+
+    with (tmp_path / "a.gif").open("wb") as file, play.Gif(file, fps) as gif:
+        for _ in range(4 * fps):
+            gif.show(pygame.Surface((4, 4)))
+    with Image.open(tmp_path / "a.gif") as gif:
+        assert sum(frame.info["duration"] for frame in ImageSequence.Iterator(gif)) == 4000
+
+
+def test_an_interrupted_recording_leaves_a_whole_one_alone(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    (tmp_path / "a.gif").write_text("whole")
+    monkeypatch.setattr(play.Gif, "hold", interrupt)
+    fly(SHIPPED, "--record", tmp_path / "a.gif")
+    with Image.open(tmp_path / "a-partial.gif") as gif:
+        assert gif.n_frames > 10 and (tmp_path / "a.gif").read_text() == "whole"
+
+
+@pytest.mark.parametrize(("name", "given"), [("export_onnx", None), ("play", None), ("play", "0")])
+def test_telemetry_is_off_before_onnxruntime_starts_unless_the_user_chose(name, given, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("import os; raise SystemExit(os.environ['ORT_DISABLE_TELEMETRY'])")
+    env = os.environ | {"PYTHONPATH": str(tmp_path), "ORT_DISABLE_TELEMETRY": given}
+    assert script(f"{name}.py", env={key: text for key, text in env.items() if text}).stderr.strip() == (given or "1")
+
+
+def test_a_gpu_that_is_counted_but_unusable_is_no_gpu(monkeypatch):
+    def old_driver(*_, **__):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", old_driver)
+    with pytest.raises(iqn.UserError, match="driver"):
+        iqn.configure({"device": "cuda"})
 
 
 def test_the_window_pauses_steps_and_closes(monkeypatch):

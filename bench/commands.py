@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -51,24 +50,11 @@ def simulator_seconds(steps: int) -> float:
     return (time.perf_counter() - began) * steps / len(actions)
 
 
-def export_and_play(folder: str | Path, *export_flags: str) -> Result:
-    run("export_onnx.py", folder, *export_flags)
+def export_and_play(folder: str | Path) -> Result:
+    run("export_onnx.py", folder)
     played = run("play.py", folder, "--json", "--episodes", 500, "--seed", FRESH_SEED)
     return json.loads(played.output.splitlines()[-1])
 
 
 def read_log(folder: str | Path) -> np.ndarray:
     return np.genfromtxt(Path(folder, "episodes.csv"), delimiter=",", names=True, ndmin=1)
-
-
-def whole_run(flags: str, seed: int, export_risk: str | None = None) -> Result:
-    """Train, export, and fly 500 fresh episodes; with `export_risk`, again under that measure."""
-    with tempfile.TemporaryDirectory() as folder:
-        training, log = run("iqn.py", *flags.split(), "--seed", seed, "--out", folder), read_log(folder)
-        result: Result = {"seconds": training.seconds, "megabytes": training.megabytes, "steps": log["step"][-1]}
-        if not flags:
-            result["simulator_seconds"] = simulator_seconds(log["step"][-1])
-        result["curve"] = [log["step"].tolist(), log["return_"].tolist()]
-        if export_risk:
-            result["export_risk"] = export_and_play(folder, "--risk", export_risk)
-        return result | export_and_play(folder)

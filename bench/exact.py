@@ -80,7 +80,7 @@ class Table:
         weights = weights[visited]
         predicted = quantiles[visited, actions[visited]]
         levels = (np.arange(predicted.shape[1]) + 0.5) / predicted.shape[1]
-        true = np.array([self.quantiles(actions, gamma, state, levels) for state in visited])
+        true = np.array([self.quantiles(actions, gamma, state, levels) for state in visited.tolist()])
         spread = np.abs(true - np.median(true, axis=1, keepdims=True)).mean(1)
         means = self.values(actions, gamma, int(np.log(NEGLIGIBLE) / np.log(gamma)))[visited]
         first = self.start[visited].argmax()

@@ -1,18 +1,17 @@
-"""Time everything else that users call. Needs a display for --render. Run: xvfb-run python -m bench.interfaces"""
+"""Time each thing that users call. Needs a display for --render. Run: xvfb-run python -m bench.interfaces"""
 
 import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
-import onnxruntime
 
 import play
 from bench.commands import Finished, read_log, run, simulator_seconds
-from bench.jobs import Result, print_table, run_all
+from bench.jobs import SCRIPTS, Job, Result, print_table, run_all
 from bench.referee import ENV
 
 POLICY = Path("docs/policy.onnx")
@@ -23,7 +22,7 @@ def cost(finished: Finished) -> str:
 
 
 def steps_in(episodes: int) -> int:
-    policy, env = play.Policy(POLICY), gym.make(ENV)
+    policy, env = play.Policy(POLICY), play.make_env(ENV, {})
     return sum(len(episode.rewards) for episode in play.watch(policy, env, range(episodes), []))
 
 
@@ -46,7 +45,7 @@ def decision() -> Result:
     peer = DQN("MlpPolicy", ENV, policy_kwargs={"net_arch": [256, 256]}, device="cpu")
     one, action, binding = obs[:1], np.zeros(1, np.int64), session.io_binding()
     binding.bind_cpu_input("obs", one)
-    binding.bind_ortvalue_output("action", onnxruntime.OrtValue.ortvalue_from_numpy(action))
+    binding.bind_ortvalue_output("action", play.onnxruntime.OrtValue.ortvalue_from_numpy(action))
 
     def bound() -> int:
         one[0] = obs[1]
@@ -65,11 +64,11 @@ def decision() -> Result:
 
 
 def playing() -> Result:
-    headless = run("play.py", POLICY, "--episodes", 1000)
-    ratio = headless.seconds / simulator_seconds(steps_in(1000))
-    result = {"`play.py --episodes 1000`": f"{cost(headless)}; {ratio:.2f} × the simulator"}
+    headless = run("play.py", POLICY, "--episodes", 500)
+    ratio = headless.seconds / simulator_seconds(steps_in(500))
+    result = {"`play.py --episodes 500`": f"{cost(headless)}; {ratio:.2f} × the simulator"}
     with tempfile.TemporaryDirectory() as folder:
-        for episodes in 1, 20:
+        for episodes in 1, 5:
             recording = run("play.py", POLICY, "--episodes", episodes, "--record", Path(folder, "a.gif"))
             size = Path(folder, "a.gif").stat().st_size / 1e6
             result[f"`play.py --record`, {episodes} episode{'s' * (episodes > 1)}"] = (
@@ -94,24 +93,38 @@ def window() -> Result:
     return {"`play.py --render`": f"{1 / wall:.1f} frames a second, at {1000 * busy:.1f} ms of work each"}
 
 
+def whole_command(seed: int) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        training = run("iqn.py", "--episodes", 1000, "--seed", seed, "--out", folder)
+        ratio = training.seconds / simulator_seconds(read_log(folder)["step"][-1])
+    return {f"`iqn.py --episodes 1000 --seed {seed}`": f"{cost(training)}; {ratio:.1f} × the simulator"}
+
+
 def sizes() -> Result:
     result = {}
     for name, flags in {
-        "default": "",
-        "`--hidden 512`": "--hidden 512",
-        "500 observations, 50 actions": "--env bench.wide:Wide-v0",
+        "the lander": "",
+        "Taxi": "--env Taxi-v4",
+        "MinAtar Breakout": "--env bench.tasks:Breakout-v0",
+        "500 floats and 50 actions": "--env bench.tasks:Wide-v0",
     }.items():
         with tempfile.TemporaryDirectory() as folder:
-            training, log = run("iqn.py", *flags.split(), "--steps", 40_000, "--out", folder), read_log(folder)
+            training = run("iqn.py", *flags.split(), "--steps", 40_000, "--eval-episodes", 0, "--out", folder)
+            log = read_log(folder)
             each = 1e6 * log["seconds"][-1] / log["step"][-1]
-            result[f"Train 40,000 steps, {name}"] = f"{cost(training)}; {each:.0f} µs a step"
+            size = Path(folder, "checkpoint.pt").stat().st_size / 1e6
+            result[f"Train 40,000 steps, {name}"] = f"{cost(training)}; {each:.0f} µs a step, checkpoint {size:.0f} MB"
             result[f"Export, {name}"] = cost(run("export_onnx.py", folder))
     return result
 
 
 def main() -> None:
-    done = run_all("interfaces", {job.__name__: job for job in (start_up, decision, playing, window, sizes)})
-    print_table(["Interface", "Cost"], [list(row) for result in done.values() for row in result.items()])
+    calls: dict[str, Callable[[], Result]] = {f"whole {seed}": partial(whole_command, seed) for seed in range(400, 403)}
+    calls |= {call.__name__: call for call in (sizes, start_up, decision, playing, window)}
+    files = f"{SCRIPTS} bench/interfaces.py bench/commands.py"
+    done = run_all("interfaces", {name: Job(call, files) for name, call in calls.items()})
+    rows = [[name, text] for result in done.values() for name, text in result.items() if name not in ("job", "code")]
+    print_table(["Interface", "Cost"], rows)
 
 
 if __name__ == "__main__":

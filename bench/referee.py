@@ -8,37 +8,34 @@ import gymnasium as gym
 import numpy as np
 
 ENV = "LunarLander-v3"
-SOLVED = 200
-CAP_SECONDS = 600
-CHECK_SEED, FINAL_SEED = 1_000_000, 2_000_000  # no trainer's episodes start from these
-Act = Callable[[np.ndarray], np.ndarray]  # a batch of observations -> their greedy actions
+GOALS = {200: 1000, 280: 300}  # a mean return: the total shortfall at which a test of it is given up
+CHECK_SEED = 1_000_000  # no trainer's episodes start from here or from FINAL_SEED
+FINAL_SEED = 2_000_000
+Act = Callable[[np.ndarray], Any]  # a batch of observations -> their greedy actions
 
 
 class Referee:
-    """Tests the greedy policy whenever training time has grown by 5%, with its own work off the clock.
+    """Tests the greedy policy whenever training time has grown by a tenth, with its own work off the clock.
 
     The clock is the process's CPU time. On its one core that is wall time, less what other programs took.
     """
 
-    def __init__(self, **env_kwargs: Any) -> None:
-        self.envs = [gym.make(ENV, **env_kwargs) for _ in range(100)]
+    def __init__(self, cap: float, first_goal_only: bool = False) -> None:
+        self.cap = cap
+        self.first_goal_only = first_goal_only
+        self.envs = [gym.make(ENV, disable_env_checker=True) for _ in range(10)]
         self.curve: list[tuple[float, float]] = []  # seconds, mean return of 10 episodes
-        self.solved_seconds: float | None = None
-        self.solved_steps: int | None = None
-        self.final: dict[str, float] = {}
+        self.reached: dict[int, dict[str, float]] = {}
         self.next_check = 0.5
         self.start = time.process_time()
 
     def seconds(self) -> float:
         return time.process_time() - self.start
 
-    def fly(self, act: Act, seed: int, episodes: int) -> np.ndarray:
-        """[episodes, 2]: each episode's return, and its last reward if it terminated (else 0)."""
-        if episodes > len(self.envs):
-            first = self.fly(act, seed, len(self.envs))
-            return np.concatenate([first, self.fly(act, seed + len(first), episodes - len(first))])
-        results = np.zeros((episodes, 2))
-        flying = {i: self.envs[i].reset(seed=seed + i)[0] for i in range(episodes)}
+    def fly(self, act: Act, seed: int) -> np.ndarray:
+        """Ten episodes as [10, 2]: each one's return, and its last reward if it terminated (else 0)."""
+        results = np.zeros((len(self.envs), 2))
+        flying = {i: env.reset(seed=seed + i)[0] for i, env in enumerate(self.envs)}
         while flying:
             for i, action in zip(list(flying), act(np.stack(list(flying.values()))), strict=True):
                 flying[i], reward, terminated, truncated, _ = self.envs[i].step(int(action))
@@ -48,31 +45,29 @@ class Referee:
                     del flying[i]
         return results
 
-    def test(self, act: Act) -> tuple[float, bool]:
-        """The mean return of 10 episodes, and whether this is the first policy to average SOLVED over 100."""
-        mean = self.fly(act, CHECK_SEED, 10)[:, 0].mean()
-        if self.solved_seconds is not None or mean < SOLVED / 2:  # too far off to fly the other 90
-            return mean, False
-        return mean, 0.1 * mean + 0.9 * self.fly(act, CHECK_SEED + 10, 90)[:, 0].mean() >= SOLVED
+    def test(self, act: Act, seconds: float, steps: int) -> None:
+        """A goal is reached by the first policy to average it over the same 100 episodes."""
+        returns = list(self.fly(act, CHECK_SEED)[:, 0])
+        self.curve.append((seconds, float(np.mean(returns))))
+        for goal in sorted(GOALS.keys() - self.reached.keys()):
+            while len(returns) < 100 and goal * len(returns) - sum(returns) < GOALS[goal]:
+                returns.extend(self.fly(act, CHECK_SEED + len(returns))[:, 0])
+            if np.mean(returns) >= goal:
+                self.reached[goal] = {"seconds": seconds, "steps": steps}
 
     def check(self, act: Act, steps: int) -> bool:
         """Call often. Returns whether training should go on."""
         seconds = self.seconds()
         if seconds >= self.next_check:
-            mean, solved = self.test(act)
-            self.curve.append((seconds, mean))
-            if solved:
-                self.solved_seconds, self.solved_steps = seconds, steps
-            self.next_check = seconds * (1.05 if self.solved_seconds is None else 1.2)
+            self.test(act, seconds, steps)
+            self.next_check = 1.1 * seconds
             self.start = time.process_time() - seconds
-        return seconds < CAP_SECONDS and not (self.final and self.solved_seconds)
+        return seconds < self.cap and not (self.first_goal_only and self.reached)
 
-    def score_final(self, act: Act, steps: int) -> None:
-        """Call at the end of the trainer's budget. One that has not solved yet may then train on, up to the cap."""
-        seconds = self.seconds()
-        returns, endings = self.fly(act, FINAL_SEED, 500).T
-        self.final = {"seconds": seconds, "steps": steps, "mean": returns.mean(), "landed": (endings == 100).mean()}
-        self.start = time.process_time() - seconds
-
-    def report(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("curve", "solved_seconds", "solved_steps", "final")}
+    def report(self, act: Act, steps: int) -> dict[str, Any]:
+        """Call when training has ended. The last policy flies 200 fresh episodes."""
+        result = {"reached": self.reached, "seconds": self.seconds(), "steps": steps}
+        if self.first_goal_only:
+            return result
+        returns, endings = np.concatenate([self.fly(act, FINAL_SEED + i) for i in range(0, 200, 10)]).T
+        return result | {"mean": returns.mean(), "landed": (endings == 100).mean(), "curve": self.curve}

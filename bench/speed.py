@@ -1,44 +1,56 @@
-"""Time to solve LunarLander, and the final policy: us against the peers. Run: python -m bench.speed"""
+"""Time to a mean return of 200 and of 280 on LunarLander, for us and the rivals. Run: python -m bench.speed"""
 
+import importlib
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench.jobs import Result, print_table, run_all
-from bench.referee import CAP_SECONDS, SOLVED, Referee
+from bench.jobs import Job, Result, print_table, run_all
+from bench.referee import GOALS, Referee
+from bench.search import seconds_to, show
 
-SIDES = {  # function: title, seeds. Our tuning used none of ours
-    "ours": ("iqn.py", range(200, 210)),
-    "control": ("Control: SB3 DQN with our settings", range(100, 103)),
-    "sb3_dqn": ("Stable-Baselines3 DQN", range(100, 103)),
-    "sb3_ppo": ("Stable-Baselines3 PPO", range(100, 103)),
-    "sbx_dqn": ("SBX DQN", range(100, 103)),
-    "sb3_qrdqn": ("sb3-contrib QR-DQN", range(100, 101)),
-    "tianshou_iqn": ("Tianshou IQN", range(100, 103)),
+FIRST_SEED = 400  # no side's tuning used these
+CAP_SECONDS = 90
+
+
+class Side(NamedTuple):
+    module: str
+    function: str
+    seeds: int
+    files: str
+
+
+SIDES = {
+    "iqn.py": Side("speed", "ours", 9, "iqn.py bench/speed.py"),
+    "PQN": Side("pqn", "train", 9, "bench/pqn.py"),
+    "CMA-ES, linear policy": Side("evolution", "train", 9, "bench/evolution.py"),
+    "Tianshou, dueling DQN": Side("peers", "tianshou", 3, "bench/peers.py"),
+    "Control: SB3's DQN with our settings": Side("peers", "control", 3, "bench/peers.py iqn.py"),
 }
 
 
-def ours(seed: int) -> Result:
+def ours(make_referee: Callable[[], Referee], seed: int) -> Result:
+    import torch._dynamo  # noqa: F401  # the first optimiser would import it on the clock
+
     import iqn
 
-    referee = Referee()
-    trainer = iqn.Run(iqn.Config(seed=seed))
+    def act(obs: np.ndarray) -> list[int]:
+        return run.policy().act(obs)
 
-    def act(obs: np.ndarray) -> np.ndarray:
-        return np.array(trainer.policy().act(list(obs)))
-
-    while referee.check(act, trainer.steps):
-        trainer.round()
-        if trainer.progress() >= 1 and not referee.final:
-            referee.score_final(act, trainer.steps)
-    return referee.report()
+    referee = make_referee()
+    with iqn.tuned_torch():
+        run = iqn.Run(iqn.configure({"seed": seed, "episodes": 1000}))
+        while referee.check(act, run.steps) and run.progress() < 1:
+            run.round()
+        return referee.report(act, run.steps)
 
 
-def peer(name: str, seed: int) -> Result:
-    from bench import peers
-
-    return getattr(peers, name)(seed)
+def race(side: Side, seed: int, cap: float) -> Result:
+    train = getattr(importlib.import_module(f"bench.{side.module}"), side.function)
+    return train(partial(Referee, cap), seed)
 
 
 def draw(results: dict[str, list[Result]]) -> None:
@@ -48,43 +60,44 @@ def draw(results: dict[str, list[Result]]) -> None:
         curves = [np.array(run["curve"]).T for run in runs]
         seconds = np.geomspace(max(c[0, 0] for c in curves), np.median([c[0, -1] for c in curves]), 30)
         median = np.median([np.interp(seconds, *curve) for curve in curves], axis=0)
-        axes.plot(seconds, median, label=SIDES[name][0], linewidth=3 if name == "ours" else 1.4)
-    axes.axhline(SOLVED, color="grey", linestyle="--", linewidth=1)
+        axes.plot(seconds, median, label=name, linewidth=3 if name == "iqn.py" else 1.4)
+    for goal in GOALS:
+        axes.axhline(goal, color="grey", linestyle="--", linewidth=1)
     axes.set(xscale="log", ylim=(-400, 320), xlabel="seconds of training on one core (log scale)")
     axes.set(ylabel="greedy return, median of the seeds", title="LunarLander-v3")
-    axes.set_xticks([1, 3, 10, 30, 100, 300], ["1", "3", "10", "30", "100", "300"])
+    axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     figure.savefig("docs/speed.png")
 
 
+def spread(runs: list[Result], goal: int) -> str:
+    times = seconds_to(goal, runs)
+    if times[0] == np.inf:
+        return "never"
+    median, low, high = (show(seconds, "never") for seconds in (float(np.median(times)), times[0], times[-1]))
+    return f"{median} ({low} to {high}), {np.isfinite(times).sum()} of {len(times)}"
+
+
 def main() -> None:
-    seeds = {name: seeds for name, (_, seeds) in SIDES.items()}
-    jobs = {
-        f"{name}-{seed}": partial(ours, seed) if name == "ours" else partial(peer, name, seed)
-        for name in SIDES
-        for seed in seeds[name]
+    jobs = {  # seed by seed, so that a slow spell hits every side alike
+        f"{name} {FIRST_SEED + i}": Job(
+            partial(race, side, FIRST_SEED + i, CAP_SECONDS), f"{side.files} bench/referee.py"
+        )
+        for i in range(max(side.seeds for side in SIDES.values()))
+        for name, side in SIDES.items()
+        if i < side.seeds
     }
-    done = run_all("speed", jobs)
-    results = {name: [done[f"{name}-{seed}"] for seed in seeds[name]] for name in SIDES}
-    times = {name: sorted(run["solved_seconds"] or np.inf for run in runs) for name, runs in results.items()}
-
-    def show(seconds: float) -> str:
-        return f"{seconds:.3g}" if seconds < np.inf else f"over {CAP_SECONDS}"
-
+    done = run_all("speed", jobs, "torch._dynamo")
+    results = {name: [done[f"{name} {FIRST_SEED + i}"] for i in range(side.seeds)] for name, side in SIDES.items()}
     rows = []
     for name, runs in results.items():
-        median, finals = float(np.median(times[name])), [run["final"] for run in runs]
-        ratio = min(median, CAP_SECONDS) / np.median(times["ours"])
-        rows.append([
-            SIDES[name][0], show(median), ", ".join(map(show, times[name])),
-            "over " * (median == np.inf) + f"{ratio:.1f}",
-            f"{np.mean([final['mean'] for final in finals]):.1f} ({min(final['mean'] for final in finals):.1f})",
-            f"{np.mean([final['landed'] for final in finals]):.1%}",
-            f"{np.median([final['seconds'] for final in finals]):.0f}",
-        ])  # fmt: skip
-    header = ["Trainer", "Solved, median (s)", "Each seed (s)", "× ours", "Final return (worst seed)", "Landed"]
-    print_table([*header, "Final after (s)"], rows)
+        means, landed, seconds = ([run[key] for run in runs] for key in ("mean", "landed", "seconds"))
+        final = f"{np.median(means):.0f} ({min(means):.0f} to {max(means):.0f})", f"{np.mean(landed):.1%}"
+        rows.append([name, *(spread(runs, goal) for goal in GOALS), *final, f"{np.median(seconds):.0f}"])
+    print_table(["Trainer", "Seconds to 200", "Seconds to 280", "Final return", "Landed", "Final after (s)"], rows)
+    steps = sorted(run["reached"].get("200", {}).get("steps", np.inf) for run in results["iqn.py"])
+    print("\nOur steps to 200:", ", ".join(f"{count:,}" for count in steps))
     draw(results)
 
 
