@@ -543,9 +543,9 @@ class UserError(Exception):
     """A mistake that the user can fix, reported without a traceback."""
 
 
-def say(text: str) -> None:
+def say(text: str, write: Callable = tqdm.write) -> None:
     try:
-        tqdm.write(text)
+        write(text)
     except OSError:  # the reader has gone, as after `| head`, which is no reason to lose the work
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -560,7 +560,8 @@ def blame(error: Exception, advice: str) -> NoReturn:
     """Raises `advice`, unless the error came from the user's own code, where the traceback helps."""
     frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
     packages = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
-    if packages - {__name__, "gymnasium", "importlib", "functools", "numpy"}:
+    theirs = packages - {__name__, "gymnasium", "importlib", "functools", "numpy"}
+    if theirs and not isinstance(error, gym.error.DependencyNotInstalled):
         raise error
     raise UserError(f"{advice}\nThe cause: {' '.join(str(error).split())}") from None
 
@@ -1128,11 +1129,11 @@ class Progress(tqdm):
         self.desc = text
         self.update(min(share, 1) - self.n)
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
         if sys.stderr.isatty():
-            super().display(msg, pos)
-        elif msg is None:
-            say(str(self))
+            return super().display(msg, pos)
+        if msg is None:
+            say(str(self), print)
 
 
 def command(script: str, *arguments: object) -> str:

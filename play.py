@@ -124,7 +124,8 @@ def blame(error: Exception, advice: str) -> NoReturn:
     """Raises `advice`, unless the error came from the user's own code, where the traceback helps."""
     frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
     packages = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
-    if packages - {__name__, "gymnasium", "importlib", "functools", "numpy"}:
+    theirs = packages - {__name__, "gymnasium", "importlib", "functools", "numpy"}
+    if theirs and not isinstance(error, gym.error.DependencyNotInstalled):
         raise error
     raise UserError(f"{advice}\nThe cause: {' '.join(str(error).split())}") from None
 
@@ -316,12 +317,12 @@ class Score:
 
 def plot_episode(axes: Any, episode: Episode, policy: Policy) -> None:
     predictions = np.array(episode.predictions)
-    steps = np.arange(len(predictions))
+    edges = np.arange(len(predictions) + 1) - 0.5
     spread = len(policy.levels) > 1
-    marker = "o" if len(steps) < 20 else ""
+    marker = "o" if len(predictions) < 20 else ""
     for tail, alpha, label in [(0.1, 0.25, "predicted 10–90%"), (0.25, 0.45, "predicted 25–75%")] * spread:
         low, high = at_levels(predictions, np.array([tail, 1 - tail])).T
-        axes.bar(steps, high - low, 1, low, color=BLUE, alpha=alpha, label=label)
+        axes.stairs(high, edges, baseline=low, fill=True, color=BLUE, alpha=alpha, label=label)
     label = "predicted median" if spread else "predicted mean"
     axes.plot(np.median(predictions, axis=1), color="#1d5a9c", marker=marker, label=label)
     if episode.terminated:

@@ -663,7 +663,8 @@ def test_the_recipes_for_seeds_and_for_calling_the_policy(recipes):
     figure = runpy.run_path("seeds.py")["plt"].gcf()
     assert len(figure.axes[0].lines) == 3 and Path("seeds.png").exists()
     shutil.copy(SHIPPED, "policy.onnx")
-    assert runpy.run_path("call.py")["action"] == 2  # falling fast, so the main engine
+    called = runpy.run_path("call.py")
+    np.testing.assert_allclose(called["q"][0], play.Policy(SHIPPED).decide(called["obs"][0]).q, rtol=1e-5)
 
 
 # ---- Resuming ----------------------------------------------------------------------------------------------------
@@ -750,22 +751,22 @@ def test_a_released_run_exports_the_same_values_and_resumes(version, tmp_path):
         np.testing.assert_allclose(new, old, atol=1e-4)
     assert fly(run)["returns"] == old_returns
     rows = train(run, "--resume", "--steps", 2048).log
-    assert checkpoint(run)["agent"]["updates"] == before["agent"]["updates"] + 64
+    assert checkpoint(run)["agent"]["updates"] == before["agent"]["updates"] + 1024 // before["config"]["num_envs"]
     assert rows["return"][: len(before["log"])].tolist() == before["log"][:, 2].tolist()
 
 
-@pytest.mark.parametrize("ring", [200_000, 300])
-def test_format_1_is_migrated_whole(ring, tmp_path):
-    old = checkpoint(ROOT / "docs" / "formats" / "1")
+@pytest.mark.parametrize(("ring", "added"), [(200_000, 256), (200, 1024)])
+def test_format_1_is_migrated_whole(ring, added, tmp_path):
+    old = checkpoint(ROOT / "docs" / "formats" / "1")  # its ring holds 256 rows, oldest first
     old["config"] |= {"buffer_size": ring, "lr": np.float64(0.001)}  # that release stored NumPy's scalars
     old["replay"]["rows"][4][-20:] = False  # any ending there becomes a time limit
     old["replay"]["rows"][5][-20] = True
     columns = [column[-ring:] for column in old["replay"]["rows"]]
-    old["replay"]["rows"] = [column.roll(1024 % len(column), 0) for column in columns]
+    old["replay"] = {"added": added, "rows": [column.roll(added % len(column), 0) for column in columns]}
     torch.save(old, tmp_path / "checkpoint.pt")
     run = iqn.open_run(iqn.RunFolder(tmp_path), {"n_step": 1}, resume=True, overwrite=False)
     obs, action, reward, next_obs, terminated, _ = columns
-    batch = run.replay.n_step(np.arange(1024)[-ring:])
+    batch = run.replay.n_step(np.arange(added)[-ring:])
     torch.testing.assert_close([*batch[:3], batch.discount == 0], [obs, action, reward, terminated], rtol=0, atol=0)
     assert torch.equal(batch.next_obs[~terminated], next_obs[~terminated])
     new = run.state_dict()
