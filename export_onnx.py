@@ -116,7 +116,8 @@ def export(
 
     model = convert(graph, obs[:2])
     metadata = {"format": FORMAT, "env_kwargs": json.dumps(config.env_kwargs), "checkpoint_sha256": digest}
-    metadata |= {name: getattr(config, name) for name in ("env", "algo", "gamma", "risk")}
+    metadata |= {name: getattr(config, name) for name in ("env", "algo", "risk")}
+    metadata["gamma"] = iqn.discount(config, agent.experience)
     onnx.helper.set_model_props(model, {name: str(value) for name, value in metadata.items()})
     data = model.SerializeToString()
     verify(data, graph, obs, config.risk == "neutral")

@@ -83,6 +83,7 @@ class Config:
     return_scale: float = setting(8.0, "a typical return's size inside the network", 1e-3, 1e3)
 
     gamma: float = setting(0.996, "discount", 0, 1)
+    gamma_steps: int = setting(30_000, "steps over which the horizon grows to --gamma's; more while stuck", 0)
     n_step: int = setting(4, "real rewards in a target, before it bootstraps", 1, 100)
     kappa: float = setting(0.18, "where the Huber loss turns linear, in the network's units", 0, 1e3)
     kappa_steps: int = setting(15_000, "steps of a tenfold kappa, which then falls as 1 / steps to --kappa", 0)
@@ -194,11 +195,13 @@ def train_round(agent: "Agent", explorer: "Explorer", envs: "Envs", replay: "Rep
     replay.add(steps)
     explorer.count(steps)
     agent.units.observe(steps)
+    agent.experience += len(steps.obs) / (5 if any(explorer.boldness) else 1)  # see `discount`
     if replay.added < config.warmup_steps or not explorer.rewarded_steps:
         return [math.nan, math.nan]
 
     # One sample and one target pass serve the whole round: PyTorch's cost is per call.
-    sample = replay.sample(config.round_updates * config.batch_size, rng)
+    gamma = discount(config, agent.experience)
+    sample = replay.sample(config.round_updates * config.batch_size, gamma, rng)
     batch = agent.units.normalise(sample)
     targets = make_targets(agent, batch, agent.draw_levels(config.target_levels, rng))
     targets = agent.rescale(targets)
@@ -228,6 +231,14 @@ def schedules(config: Config, steps: int) -> tuple[float, float]:
     kappa = 10 * config.kappa * fade(config.kappa_steps, steps, floor=0.1)
     lr = config.lr * fade(config.lr_steps, steps, floor=0.2)
     return kappa, lr
+
+
+def discount(config: Config, experience: float) -> float:
+    """γ. A wasted step costs only a share 1 − γ of the value, which noise can hide, so the horizon starts short."""
+    if experience >= config.gamma_steps:
+        return config.gamma
+    growing = 1 - (1 - config.gamma) * config.gamma_steps / experience
+    return min(config.gamma, max(growing, 0.95))
 
 
 # ---- Risk measures. A policy averages Z over β(τ): lower levels make bad outcomes count for more ---------------------
@@ -340,6 +351,9 @@ class Explorer:
     def count(self, steps: Steps) -> None:
         if self.rewarded_steps or steps.reward.any():
             self.rewarded_steps += len(steps.reward)
+        if self.best_ending == -math.inf and self.rewarded_steps > 2 * self.config.epsilon_steps:
+            # No episode has terminated yet, and the first time limit may be far off.
+            self.boldness = [share or self.config.stuck_epsilon / 2 for share in self.boldness]
 
     def epsilon(self) -> float:
         """It falls only after the first reward: until then there is nothing to learn."""
@@ -394,13 +408,12 @@ class Replay:
             self.ended[step % self.size] = True
             self.last_obs.setdefault(step, self.obs[(step + self.stride) % self.size].astype(np.float32).tobytes())
 
-    def sample(self, count: int, rng: Generator) -> Batch:
+    def sample(self, count: int, gamma: float, rng: Generator) -> Batch:
         ages = rng.random(count) ** self.config.recency * min(self.added, self.config.buffer_size)
-        return self.n_step(self.added - 1 - ages.astype(int))
+        return self.n_step(self.added - 1 - ages.astype(int), gamma)
 
-    def n_step(self, starts: np.ndarray) -> Batch:
+    def n_step(self, starts: np.ndarray, gamma: float) -> Batch:
         """A window stops before a step that strayed, so that the returns are those of the greedy policy."""
-        gamma = self.config.gamma
         ahead = np.arange(self.config.n_step)
         window = starts[:, None] + ahead * self.stride  # [count, n]
         following = window + self.stride
@@ -474,7 +487,7 @@ class Agent:
     """Three copies of the network. `online` learns and explores, `target` trails it and values the next state,
     and `average` trails it far more slowly, which makes it the steadiest: it is the policy that ships."""
 
-    SAVED = "online target average units optimiser updates"
+    SAVED = "online target average units optimiser updates experience"
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         self.config = config
@@ -489,6 +502,7 @@ class Agent:
         self.average = deepcopy(self.online)
         self.optimiser = torch.optim.Adam(self.online.parameters(), fused=True)
         self.updates = 0
+        self.experience = 0.0  # steps, which count for a fifth while an environment is stuck
 
     def policy(self, network: Network) -> Policy:
         return Policy(network, self.units, self.risk_levels)
@@ -941,7 +955,7 @@ def forgiven() -> Iterator[None]:
 
 def migrate(old: State) -> State:
     """Format 1 as format 2, with the same policy."""
-    config = configure({"device": "cpu"}, old["config"] | {"obs_clip": 1e30})
+    config = configure({"device": "cpu"}, old["config"] | {"obs_clip": 1e30, "gamma_steps": 0})
     spaces = Spaces(*old["spaces"])
     added = old["replay"]["added"]
     rows = np.arange(added)[-config.buffer_size :] % config.buffer_size
@@ -962,7 +976,7 @@ def migrate(old: State) -> State:
     optimiser = agent.optimiser.state_dict() | {"state": old["agent"]["adam"]}
     return old | {
         "config": asdict(config) | {"device": old["config"]["device"]},
-        "agent": old["agent"] | {"units": pack(agent.units), "optimiser": optimiser},
+        "agent": old["agent"] | {"units": pack(agent.units), "optimiser": optimiser, "experience": added},
         "explorer": pack(Explorer(spaces, config)) | {"rewarded_steps": added - old["first_reward_step"]},
         "replay": pack(replay),
         "keeper": pack(Keeper(config.risk, len(old["log"]) * 3 // 4)),

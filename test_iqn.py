@@ -305,9 +305,7 @@ def test_risk_measures_by_hand(risk, levels, expected):
 
 def test_n_step_returns_across_termination_truncation_and_the_wrap():
     """Two environments, ten steps each, in a ring of 13. The first pays 1, 2, 3...; the second always pays 100."""
-    replay = iqn.Replay(
-        iqn.Spaces(1, 10, 0), iqn.Config(num_envs=2, round_ticks=1, buffer_size=13, n_step=3, gamma=0.5)
-    )
+    replay = iqn.Replay(iqn.Spaces(1, 10, 0), iqn.Config(num_envs=2, round_ticks=1, buffer_size=13, n_step=3))
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
@@ -325,9 +323,9 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
         15: (-7, 150, -9, 0.25),  # cut before the step that strayed
         19: (-9, 100, -10, 0.5),  # which itself counts
     }
-    obs, _, rewards, next_obs, discounts = replay.n_step(np.array(list(expected)))
+    obs, _, rewards, next_obs, discounts = replay.n_step(np.array(list(expected)), gamma=0.5)
     assert list(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True)) == list(expected.values())
-    drawn = replay.sample(5000, np.random.default_rng(0))[0]
+    drawn = replay.sample(5000, 0.5, np.random.default_rng(0))[0]
     assert set(drawn[:, 0].tolist()) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
 
 
@@ -365,6 +363,16 @@ def test_schedules_by_hand():
         assert explorer.epsilon() == expected
 
 
+def test_the_horizon_grows_slowly_while_stuck_and_the_export_names_it(tmp_path):
+    config = iqn.Config(gamma=0.99, gamma_steps=1000)
+    assert [iqn.discount(config, n) for n in (10, 500, 5000)] == pytest.approx([0.95, 0.98, 0.99])
+    assert iqn.discount(iqn.Config(gamma=0.5), 10) == 0.5
+    for game, horizon in ("gamble", 128), ("endless", 25.6):  # of 256, after half or a tenth of the steps
+        kwargs = {"game": game, "max_episode_steps": 5}
+        iqn.train(tmp_path / game, env=BANDIT, env_kwargs=kwargs, steps=256, gamma=1 - 1 / 256, gamma_steps=512)
+        assert play.Policy(export_onnx.export(tmp_path / game)).gamma == pytest.approx(1 - 1 / horizon)
+
+
 def test_only_a_stuck_environment_explores_boldly():
     explorer, rng = iqn.Explorer(iqn.Spaces(1, 1000, 0), iqn.Config(epsilon=0)), np.random.default_rng(0)
     explorer.rewarded_steps = 10**6
@@ -389,7 +397,8 @@ def test_replay_favours_the_newest_quarter(recency, share):
     replay = iqn.Replay(iqn.Spaces(1, 2, 0), iqn.Config(recency=recency))
     obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
     replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
-    assert (replay.sample(20_000, np.random.default_rng(0)).obs >= 300).float().mean() == pytest.approx(share, abs=0.01)
+    drawn = replay.sample(20_000, 1, np.random.default_rng(0)).obs
+    assert (drawn >= 300).float().mean() == pytest.approx(share, abs=0.01)
 
 
 def test_each_slice_holds_one_random_level():
@@ -766,7 +775,7 @@ def test_format_1_is_migrated_whole(ring, added, tmp_path):
     torch.save(old, tmp_path / "checkpoint.pt")
     run = iqn.open_run(iqn.RunFolder(tmp_path), {"n_step": 1}, resume=True, overwrite=False)
     obs, action, reward, next_obs, terminated, _ = columns
-    batch = run.replay.n_step(np.arange(added)[-ring:])
+    batch = run.replay.n_step(np.arange(added)[-ring:], gamma=0.5)
     torch.testing.assert_close([*batch[:3], batch.discount == 0], [obs, action, reward, terminated], rtol=0, atol=0)
     assert torch.equal(batch.next_obs[~terminated], next_obs[~terminated])
     new = run.state_dict()
