@@ -86,7 +86,7 @@ class Config:
     gamma_steps: int = setting(30_000, "steps over which the horizon grows to --gamma's; more while stuck", 0)
     n_step: int = setting(4, "real rewards in a target, before it bootstraps", 1, 100)
     kappa: float = setting(0.18, "where the Huber loss turns linear, in the network's units", 0, 1e3)
-    kappa_steps: int = setting(15_000, "steps of a tenfold kappa, which then falls as 1 / steps to --kappa", 0)
+    kappa_steps: int = setting(0, "steps of a tenfold kappa, which then falls as 1 / steps to --kappa", 0)
     mean_weight: float = setting(0.1, "weight of the mean's squared error in the loss", 0, 1e3)
     lr: float = setting(6e-3, "Adam's learning rate", 1e-8, 1)
     lr_steps: int = setting(50_000, "steps after which the rate falls as 1 / steps, to a fifth of --lr", 1)
@@ -114,7 +114,7 @@ class Config:
         vars(self).update(deepcopy(defaults | settings))
 
 
-DDQN_DEFAULTS = {"kappa": 4.0, "kappa_steps": 0, "adam_eps": 3e-4}  # where the baseline's own tuning led elsewhere
+DDQN_DEFAULTS = {"kappa": 4.0, "adam_eps": 2e-3}  # where the baseline's own tuning led elsewhere
 
 
 class Network(nn.Module):
@@ -227,7 +227,7 @@ def fade(hold: int, steps: int, floor: float) -> float:
 
 
 def schedules(config: Config, steps: int) -> tuple[float, float]:
-    """κ and the learning rate. A wide κ learns fast but pulls the quantiles together, so it narrows."""
+    """κ and the learning rate. A wide κ pulls the quantiles together, so if it starts wide, it narrows."""
     kappa = 10 * config.kappa * fade(config.kappa_steps, steps, floor=0.1)
     lr = config.lr * fade(config.lr_steps, steps, floor=0.2)
     return kappa, lr

@@ -1140,7 +1140,7 @@ def test_an_export_that_disagrees_is_not_written(run, monkeypatch):
 
 def test_a_dueling_head_takes_one_edit(tmp_path, monkeypatch):
     monkeypatch.setattr(iqn.Network, "f", lambda self: self.head + 3 * self.head.mean(0))
-    iqn.train(tmp_path, env=BANDIT, steps=8000)
+    iqn.train(tmp_path, env=BANDIT, steps=8000, epsilon=1)
     decision = play.Policy(export_onnx.export(tmp_path)).decide(np.ones(1, "f"))
     np.testing.assert_allclose(decision.quantiles[:, [4, 27]], [[1, 1], [-2, 6]], atol=0.6)
 

@@ -78,6 +78,5 @@ def measure(settings: dict[str, Any], seed: int, episodes: int) -> Result:
             highest.append(float(outputs[1].max()))
             return outputs
 
-        run.config.gamma = iqn.discount(run.config, run.agent.experience)  # as the export states it
         result |= score(decide, run.config, episodes)
     return result | {"highest_q": max(highest)}

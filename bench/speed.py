@@ -13,7 +13,6 @@ from bench.referee import GOALS, Referee
 from bench.search import seconds_to, show
 
 FIRST_SEED = 400  # no side's tuning used these
-CAP_SECONDS = 90
 
 
 class Side(NamedTuple):
@@ -21,14 +20,15 @@ class Side(NamedTuple):
     function: str
     seeds: int
     files: str
+    cap: float = 60  # seconds
 
 
 SIDES = {
     "iqn.py": Side("speed", "ours", 9, "iqn.py bench/speed.py"),
     "PQN": Side("pqn", "train", 9, "bench/pqn.py"),
     "CMA-ES, linear policy": Side("evolution", "train", 9, "bench/evolution.py"),
-    "Tianshou, dueling DQN": Side("peers", "tianshou", 3, "bench/peers.py"),
-    "Control: SB3's DQN with our settings": Side("peers", "control", 3, "bench/peers.py iqn.py"),
+    "Tianshou, dueling DQN": Side("peers", "tianshou", 3, "bench/peers.py", 120),
+    "Control: SB3's DQN with our settings": Side("peers", "control", 3, "bench/peers.py iqn.py", 120),
 }
 
 
@@ -48,9 +48,9 @@ def ours(make_referee: Callable[[], Referee], seed: int) -> Result:
         return referee.report(act, run.steps)
 
 
-def race(side: Side, seed: int, cap: float) -> Result:
+def race(side: Side, seed: int) -> Result:
     train = getattr(importlib.import_module(f"bench.{side.module}"), side.function)
-    return train(partial(Referee, cap), seed)
+    return train(partial(Referee, side.cap), seed)
 
 
 def draw(results: dict[str, list[Result]]) -> None:
@@ -81,9 +81,7 @@ def spread(runs: list[Result], goal: int) -> str:
 
 def main() -> None:
     jobs = {  # seed by seed, so that a slow spell hits every side alike
-        f"{name} {FIRST_SEED + i}": Job(
-            partial(race, side, FIRST_SEED + i, CAP_SECONDS), f"{side.files} bench/referee.py"
-        )
+        f"{name} {FIRST_SEED + i}": Job(partial(race, side, FIRST_SEED + i), f"{side.files} bench/referee.py")
         for i in range(max(side.seeds for side in SIDES.values()))
         for name, side in SIDES.items()
         if i < side.seeds

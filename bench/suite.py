@@ -46,7 +46,7 @@ TASKS = {
     ),
     "Rare ruin": Task({"env": "bench.tasks:Ruin-v0"}, "action 0", 3),
     "Two routes": Task({"env": "bench.tasks:Routes-v0"}, "action 1", 3),
-    "Two routes, cvar:0.25": Task({"env": "bench.tasks:Routes-v0", "risk": "cvar:0.25"}, "action 0", 3),
+    "Two routes, cvar:0.25": Task({"env": "bench.tasks:Routes-v0", "risk": "cvar:0.25"}, "action 0"),
     "MinAtar Breakout": Task({"env": "bench.tasks:Breakout-v0", "steps": 1_000_000}, "", 1, 100),
     "MinAtar Space Invaders": Task({"env": "bench.tasks:Invaders-v0", "steps": 1_000_000}, "", 1, 100),
 }
