@@ -25,7 +25,6 @@ from bench.referee import ENV, Referee
 
 def tianshou(make_referee: Callable[[], Referee], seed: int) -> Result:
     """Dueling Double DQN, after Tianshou's own example for the lander."""
-    referee = make_referee()
     torch.manual_seed(seed)
     np.random.seed(seed)
     envs = DummyVectorEnv([lambda: gym.make(ENV)] * 16)
@@ -42,6 +41,7 @@ def tianshou(make_referee: Callable[[], Referee], seed: int) -> Result:
         with torch.no_grad(), torch_train_mode(policy, False):
             return policy(Batch(obs=obs, info=Batch())).act
 
+    referee = make_referee()  # only now, so that Numba's compiling is off the clock
     steps = 0
     while referee.check(act, steps):
         policy.set_eps_training(max(0.73 * (1 - 5e-6) ** steps, 0.01))
