@@ -444,13 +444,15 @@ def test_only_the_neutral_policy_gambles(risk, choice):
 
 
 def test_a_rare_ruin_counts():
-    action, q, _ = learned(60_000, env="bench.tasks:Ruin-v0")
+    """At the weight that the docs advise for it. The default is enough on only some seeds."""
+    action, q, _ = learned(60_000, env="bench.tasks:Ruin-v0", mean_weight=0.4)
     assert action == 0 and q[1] < 0
 
 
 @pytest.mark.parametrize(("risk", "route"), [("neutral", 1), ("cvar:0.25", 0)])
 def test_caution_works_across_steps(risk, route):
-    assert learned(60_000, env="bench.tasks:Routes-v0", risk=risk)[0] == route
+    """With both routes well trodden. At the default ε, some cautious runs seldom try the sure one and misjudge it."""
+    assert learned(40_000, env="bench.tasks:Routes-v0", risk=risk, epsilon=0.3)[0] == route
 
 
 def test_the_distribution_on_the_frozen_lake_is_true():
