@@ -79,20 +79,21 @@ class Config:
     target_levels: int = setting(16, "levels that make up a target (N')", 1, 256)
     policy_levels: int = setting(32, "levels that the policy averages and exports (K)", 2, 1024)
     obs_scale: float = setting(0.45, "an observation's standard deviation inside the network", 1e-3, 1e3)
-    obs_clip: float = setting(5.0, "standard deviations at which an observation is clipped", 1, 1e30)
-    return_scale: float = setting(8.0, "a typical return's size inside the network", 1e-3, 1e3)
+    obs_clip: float = setting(10.0, "standard deviations at which an observation is clipped", 1, 1e30)
+    return_scale: float = setting(7.0, "a typical return's size inside the network", 1e-3, 1e3)
 
     gamma: float = setting(0.996, "discount", 0, 1)
-    gamma_steps: int = setting(30_000, "steps over which the horizon grows to --gamma's; more while stuck", 0)
+    gamma_steps: int = setting(45_000, "steps over which the horizon grows to --gamma's; more while stuck", 0)
     n_step: int = setting(4, "real rewards in a target, before it bootstraps", 1, 100)
+    tail_n_step: int = setting(64, "the same in a round's one update of the lowest levels; 0 is none", 0, 100)
     kappa: float = setting(0.18, "where the Huber loss turns linear, in the network's units", 0, 1e3)
     kappa_steps: int = setting(0, "steps of a tenfold kappa, which then falls as 1 / steps to --kappa", 0)
-    mean_weight: float = setting(0.1, "weight of the mean's squared error in the loss", 0, 1e3)
+    mean_weight: float = setting(0.15, "weight of the mean's squared error in the loss", 0, 1e3)
     lr: float = setting(6e-3, "Adam's learning rate", 1e-8, 1)
-    lr_steps: int = setting(50_000, "steps after which the rate falls as 1 / steps, to a fifth of --lr", 1)
+    lr_steps: int = setting(50_000, "steps from the first reward until the rate falls as 1 / steps, to a fifth", 1)
     adam_beta1: float = setting(0.93, "Adam's memory of the gradient", 0, 0.9999)
     adam_beta2: float = setting(0.99, "Adam's memory of the squared gradient", 0, 0.9999)
-    adam_eps: float = setting(4e-3, "Adam's epsilon", 1e-12, 1)
+    adam_eps: float = setting(3e-3, "Adam's epsilon", 1e-12, 1)
     target_rate: float = setting(0.06, "how far an update moves the target network to the online one", 1e-6, 1)
     average_rate: float = setting(0.001, "the same for the running average, which is the policy saved", 1e-6, 1)
 
@@ -105,7 +106,8 @@ class Config:
     warmup_steps: int = setting(500, "steps before the first update", 0)
     epsilon: float = setting(0.03, "the share of random actions", 0, 1)
     epsilon_steps: int = setting(1000, "steps over which that share first falls from 1", 1)
-    stuck_epsilon: float = setting(0.4, "the most that this share rises to in an environment that is stuck", 0, 1)
+    first_epsilon: float = setting(0.3, "the share of episodes that begin with a random action", 0, 1)
+    stuck_epsilon: float = setting(0.4, "the highest share of random actions in an environment that is stuck", 0, 1)
 
     def __init__(self, **settings: Any) -> None:
         defaults = {spec.name: spec.metadata["default"] for spec in fields(self)}
@@ -195,18 +197,20 @@ def train_round(agent: "Agent", explorer: "Explorer", envs: "Envs", replay: "Rep
     replay.add(steps)
     explorer.count(steps)
     agent.units.observe(steps)
-    agent.experience += len(steps.obs) / (5 if any(explorer.boldness) else 1)  # see `discount`
     if replay.added < config.warmup_steps or not explorer.rewarded_steps:
         return [math.nan, math.nan]
+    agent.experience += len(steps.obs) * (1 - 0.75 * explorer.stuck_share())
+    gamma = discount(config, agent.experience)
+    tail = config.algo == "iqn" and config.tail_n_step > 0 and gamma == config.gamma  # it gets the last update
+    updates = max(1, config.round_updates - tail)
 
     # One sample and one target pass serve the whole round: PyTorch's cost is per call.
-    gamma = discount(config, agent.experience)
-    sample = replay.sample(config.round_updates * config.batch_size, gamma, rng)
-    batch = agent.units.normalise(sample)
+    sample = replay.sample(updates * config.batch_size, config.n_step, gamma, rng)
+    batch = agent.units.normalise(sample, config.n_step)
     targets = make_targets(agent, batch, agent.draw_levels(config.target_levels, rng))
     targets = agent.rescale(targets)
 
-    kappa, lr = schedules(config, replay.added)
+    kappa, lr = schedules(config, explorer.rewarded_steps)
     for start in range(0, len(batch.obs), config.batch_size):
         rows = slice(start, start + config.batch_size)
         levels = agent.draw_levels(config.levels, rng)  # τ [N]
@@ -214,8 +218,25 @@ def train_round(agent: "Agent", explorer: "Explorer", envs: "Envs", replay: "Rep
         predictions = agent.online.quantiles(features, batch.action[rows], levels)
         loss = total_loss(agent, predictions, targets[:, rows], levels, kappa)
         agent.descend(loss, lr)
+    if tail:
+        agent.descend(tail_loss(agent, replay, kappa, rng), lr)
     agent.trail()
     return [loss.item(), predictions.mean().item() * agent.units.reward]
+
+
+def tail_loss(agent: "Agent", replay: "Replay", kappa: float, rng: Generator) -> Tensor:
+    """The lowest levels against long runs of real rewards.
+
+    A bootstrapped target treats each step's luck as fresh. Where hidden state makes bad luck last, as a gust does,
+    that leaves the lower tail too thin.
+    """
+    config = agent.config
+    sample = replay.sample(config.batch_size, config.tail_n_step, config.gamma, rng)
+    batch = agent.units.normalise(sample, config.tail_n_step)
+    targets = make_targets(agent, batch, agent.draw_levels(config.target_levels, rng))
+    levels = agent.draw_levels(config.levels, rng) / config.policy_levels  # the policy's lowest slice
+    predictions = agent.online.quantiles(agent.online.trunk(batch.obs), batch.action, levels)
+    return quantile_huber_loss(predictions, targets, levels, kappa).sum() * agent.level_weights[0]
 
 
 # ---- Schedules. None knows the budget, so a run can be extended ------------------------------------------------------
@@ -237,7 +258,7 @@ def discount(config: Config, experience: float) -> float:
     """γ. A wasted step costs only a share 1 − γ of the value, which noise can hide, so the horizon starts short."""
     if experience >= config.gamma_steps:
         return config.gamma
-    growing = 1 - (1 - config.gamma) * config.gamma_steps / experience
+    growing = 1 - (1 - config.gamma) * config.gamma_steps / max(experience, 1)
     return min(config.gamma, max(growing, 0.95))
 
 
@@ -351,9 +372,14 @@ class Explorer:
     def count(self, steps: Steps) -> None:
         if self.rewarded_steps or steps.reward.any():
             self.rewarded_steps += len(steps.reward)
-        if self.best_ending == -math.inf and self.rewarded_steps > 2 * self.config.epsilon_steps:
+        if len(np.unique(steps.reward)) > 1 + len(steps.reward) / 2:  # rewards that keep changing show the way
+            self.boldness = [0.0] * self.config.num_envs
+        elif self.best_ending == -math.inf and self.rewarded_steps > 2 * self.config.epsilon_steps:
             # No episode has terminated yet, and the first time limit may be far off.
             self.boldness = [share or self.config.stuck_epsilon / 2 for share in self.boldness]
+
+    def stuck_share(self) -> float:
+        return 1 - self.boldness.count(0) / len(self.boldness)
 
     def epsilon(self) -> float:
         """It falls only after the first reward: until then there is nothing to learn."""
@@ -372,8 +398,15 @@ class Explorer:
         """Stuck is running out of time, with no more return than an episode has terminated with (if any has)."""
         if terminated:
             self.best_ending = max(self.best_ending, total)
-        stuck = not terminated and not -math.inf < self.best_ending < total
-        self.boldness[i] = self.config.stuck_epsilon * 0.1 ** rng.random() if stuck else 0.0
+        if not terminated and not -math.inf < self.best_ending < total:
+            self.boldness[i] = self.config.stuck_epsilon * 0.1 ** rng.random()
+        elif self.boldness[i] > self.config.stuck_epsilon / 10:
+            self.boldness[i] *= 0.9  # it lingers, since only some of the starts may lead to the trouble
+        else:
+            self.boldness[i] = 0.0
+        # A start is seen once an episode, so at the usual ε its other actions would hardly be known.
+        self.held[i] = int(rng.integers(self.actions))
+        self.hold[i] = int(rng.random() < self.config.first_epsilon)
 
 
 class Replay:
@@ -408,13 +441,13 @@ class Replay:
             self.ended[step % self.size] = True
             self.last_obs.setdefault(step, self.obs[(step + self.stride) % self.size].astype(np.float32).tobytes())
 
-    def sample(self, count: int, gamma: float, rng: Generator) -> Batch:
+    def sample(self, count: int, n: int, gamma: float, rng: Generator) -> Batch:
         ages = rng.random(count) ** self.config.recency * min(self.added, self.config.buffer_size)
-        return self.n_step(self.added - 1 - ages.astype(int), gamma)
+        return self.n_step(self.added - 1 - ages.astype(int), n, gamma)
 
-    def n_step(self, starts: np.ndarray, gamma: float) -> Batch:
+    def n_step(self, starts: np.ndarray, n: int, gamma: float) -> Batch:
         """A window stops before a step that strayed, so that the returns are those of the greedy policy."""
-        ahead = np.arange(self.config.n_step)
+        ahead = np.arange(n)
         window = starts[:, None] + ahead * self.stride  # [count, n]
         following = window + self.stride
         window %= self.size
@@ -471,9 +504,9 @@ class Units(RunningMeanStd):
         limit = self.config.obs_scale * self.config.obs_clip
         return lambda obs: (obs - mean).mul_(gain).clamp_(-limit, limit)
 
-    def normalise(self, batch: Batch) -> Batch:
+    def normalise(self, batch: Batch, n: int) -> Batch:
         standardise = self.standardiser()
-        limit = self.payouts[0] * max(10, self.config.n_step) or math.inf
+        limit = self.payouts[0] * max(10, n) or math.inf  # on a sum of n rewards
         return Batch(
             standardise(self.tensor(batch.obs)),
             batch.action.to(self.config.device.replace("auto", "cpu")),
@@ -494,7 +527,7 @@ class Agent:
         self.units = Units(spaces.obs_size, config)
         self.risk_levels = self.units.tensor(distort(config.risk, midpoints(config.policy_levels)))
         slices = self.units.tensor(midpoints(config.levels))
-        self.level_weights = 1 / (4 * slices * (1 - slices))  # the tails' gradients are weak, so they weigh more
+        self.level_weights = (4 * slices * (1 - slices)).rsqrt()  # the tails' gradients are weak, so they weigh more
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)  # for the first weights; NumPy draws everything else
             self.online = Network(spaces, config).to(slices.device)
@@ -502,7 +535,7 @@ class Agent:
         self.average = deepcopy(self.online)
         self.optimiser = torch.optim.Adam(self.online.parameters(), fused=True)
         self.updates = 0
-        self.experience = 0.0  # steps, which count for a fifth while an environment is stuck
+        self.experience = 0.0  # steps of learning, of which a stuck environment's count for a quarter
 
     def policy(self, network: Network) -> Policy:
         return Policy(network, self.units, self.risk_levels)
@@ -513,9 +546,9 @@ class Agent:
 
     def rescale(self, targets: Tensor) -> Tensor:
         """Moves the reward unit towards the targets' size. The heads change with it, so that no prediction does."""
-        size = targets.square().mean().item() / self.config.return_scale**2 or 1.0
+        size = targets.abs().mean().item() / self.config.return_scale or 1.0  # unsquared, or a rare ruin would set it
         rate = max(0.01, 1 / (1 + self.updates / self.config.round_updates))
-        growth = math.sqrt(1 - rate + rate * size)
+        growth = math.sqrt(1 - rate + rate * size**2)
         self.units.reward *= growth
         for network in self.online, self.target, self.average:
             network.head.data /= growth

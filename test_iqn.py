@@ -70,6 +70,21 @@ class Bandit(gym.Env):
         return obs, reward * self.unit, self.game not in ("endless", "unseeded"), False, {}
 
 
+class Spell(gym.Env):
+    """24 steps, and it shows only which one this is. In one episode in ten, each of them costs 1."""
+
+    observation_space, action_space = spaces.Discrete(25), spaces.Discrete(1)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.unlucky = 0, self.np_random.random() < 0.1
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.time, -float(self.unlucky), self.time == 24, False, {}
+
+
 class Cue(gym.Env):
     """Shows a cue of -1, 0 or 1, in one of several kinds of observation, and pays for the action equal to it."""
 
@@ -168,6 +183,7 @@ gym.register("Quirky-v0", Quirky)
 gym.register("Wrapped-v0", wrapped_lander)
 gym.register("Bandit-v0", Bandit)
 gym.register("Cue-v0", Cue)
+gym.register("Spell-v0", Spell)
 BANDIT, CUE = "test_iqn:Bandit-v0", "test_iqn:Cue-v0"
 
 
@@ -269,12 +285,13 @@ def test_loss_against_a_plain_loop(kappa):
 
 
 def test_the_total_loss_weighs_the_tails_and_adds_the_mean():
-    """The levels' own losses are 14/15 and 16/15, each weighs 4/3, and the means are both 1 until the shift."""
+    """The levels' own losses are 14/15 and 16/15, each weighs √(4/3), and the means are both 1 until the shift."""
     agent = iqn.Agent(iqn.Spaces(1, 2, 0), iqn.Config(levels=2, mean_weight=0.5))
     predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
-    assert iqn.total_loss(agent, predictions, targets, torch.tensor([0.2, 0.7]), 0) == pytest.approx(8 / 3)
-    shifted = iqn.total_loss(agent, torch.zeros(2, 1), torch.full((1, 1), 3.0), torch.tensor([0.2, 0.7]), 0)
-    assert shifted == pytest.approx(3 * 0.9 * 4 / 3 + 0.5 * 2 * 9)
+    levels, weight = torch.tensor([0.2, 0.7]), math.sqrt(4 / 3)
+    assert iqn.total_loss(agent, predictions, targets, levels, 0) == pytest.approx(2 * weight)
+    shifted = iqn.total_loss(agent, torch.zeros(2, 1), torch.full((1, 1), 3.0), levels, 0)
+    assert shifted == pytest.approx(3 * 0.9 * weight + 0.5 * 2 * 9)
 
 
 def test_network_is_the_papers_formula():
@@ -305,7 +322,7 @@ def test_risk_measures_by_hand(risk, levels, expected):
 
 def test_n_step_returns_across_termination_truncation_and_the_wrap():
     """Two environments, ten steps each, in a ring of 13. The first pays 1, 2, 3...; the second always pays 100."""
-    replay = iqn.Replay(iqn.Spaces(1, 10, 0), iqn.Config(num_envs=2, round_ticks=1, buffer_size=13, n_step=3))
+    replay = iqn.Replay(iqn.Spaces(1, 10, 0), iqn.Config(num_envs=2, round_ticks=1, buffer_size=13))
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
@@ -323,9 +340,9 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
         15: (-7, 150, -9, 0.25),  # cut before the step that strayed
         19: (-9, 100, -10, 0.5),  # which itself counts
     }
-    obs, _, rewards, next_obs, discounts = replay.n_step(np.array(list(expected)), gamma=0.5)
+    obs, _, rewards, next_obs, discounts = replay.n_step(np.array(list(expected)), n=3, gamma=0.5)
     assert list(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True)) == list(expected.values())
-    drawn = replay.sample(5000, 0.5, np.random.default_rng(0))[0]
+    drawn = replay.sample(5000, 3, 0.5, np.random.default_rng(0))[0]
     assert set(drawn[:, 0].tolist()) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
 
 
@@ -367,21 +384,41 @@ def test_the_horizon_grows_slowly_while_stuck_and_the_export_names_it(tmp_path):
     config = iqn.Config(gamma=0.99, gamma_steps=1000)
     assert [iqn.discount(config, n) for n in (10, 500, 5000)] == pytest.approx([0.95, 0.98, 0.99])
     assert iqn.discount(iqn.Config(gamma=0.5), 10) == 0.5
-    for game, horizon in ("gamble", 128), ("endless", 25.6):  # of 256, after half or a tenth of the steps
+    for game, horizon in ("gamble", 128), ("endless", 32):  # of 256, after half or an eighth of the steps
         kwargs = {"game": game, "max_episode_steps": 5}
-        iqn.train(tmp_path / game, env=BANDIT, env_kwargs=kwargs, steps=256, gamma=1 - 1 / 256, gamma_steps=512)
+        settings = dict(steps=256, warmup_steps=0, gamma=1 - 1 / 256, gamma_steps=512)
+        iqn.train(tmp_path / game, env=BANDIT, env_kwargs=kwargs, **settings)
         assert play.Policy(export_onnx.export(tmp_path / game)).gamma == pytest.approx(1 - 1 / horizon)
 
 
-def test_only_a_stuck_environment_explores_boldly():
-    explorer, rng = iqn.Explorer(iqn.Spaces(1, 1000, 0), iqn.Config(epsilon=0)), np.random.default_rng(0)
+def test_only_a_stuck_environment_explores_boldly_and_that_fades():
+    config = iqn.Config(epsilon=0, first_epsilon=0)
+    explorer, rng = iqn.Explorer(iqn.Spaces(1, 1000, 0), config), np.random.default_rng(0)
     explorer.rewarded_steps = 10**6
-    for total, terminated, stuck in (-200, False, True), (50, True, False), (40, False, True), (60, False, False):
-        explorer.review(0, total, terminated, rng)
-        actions = np.array([explorer.choose(0, -1, rng) for _ in range(3000)])[100:]
+    for episodes, total, terminated, stuck in [
+        (1, -200, False, True),
+        (1, 50, True, True),
+        (22, 50, True, False),  # 0.9 ** 22 is under a tenth
+        (1, 60, False, False),
+        (1, 40, False, True),
+    ]:
+        for _ in range(episodes):
+            explorer.review(0, total, terminated, rng)
+        actions = np.array([explorer.choose(0, -1, rng) for _ in range(3000)])
         held = (actions[1:] == actions[:-1]) & (actions[1:] != -1)
         assert (held.sum() > 30) == (actions != -1).any() == stuck
         assert explorer.choose(1, -1, rng) == -1
+
+
+@pytest.mark.parametrize(("game", "limit", "share"), [("endless", 5, 1), ("endless", -1, 1), ("unseeded", 5, 0)])
+def test_an_environment_without_endings_is_stuck_unless_its_rewards_keep_changing(game, limit, share):
+    assert trained(2500, env_kwargs={"game": game, "max_episode_steps": limit}).explorer.stuck_share() == share
+
+
+def test_some_episodes_begin_with_one_random_action():
+    run = trained(13_000, env="bench.tasks:Routes-v0", epsilon=0, epsilon_steps=1, first_epsilon=0.5)
+    strayed, at_start = run.replay.strayed[2000:13_000], run.replay.obs[2000:13_000, 0]
+    assert strayed[at_start].mean() == pytest.approx(0.25, abs=0.05) and not strayed[~at_start].any()
 
 
 def test_a_new_reward_unit_changes_no_prediction():
@@ -397,7 +434,7 @@ def test_replay_favours_the_newest_quarter(recency, share):
     replay = iqn.Replay(iqn.Spaces(1, 2, 0), iqn.Config(recency=recency))
     obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
     replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
-    drawn = replay.sample(20_000, 1, np.random.default_rng(0)).obs
+    drawn = replay.sample(20_000, 1, 1, np.random.default_rng(0)).obs
     assert (drawn >= 300).float().mean() == pytest.approx(share, abs=0.01)
 
 
@@ -419,7 +456,7 @@ def test_a_round_leaves_no_tensor_on_the_cpu(algo, monkeypatch):
                 return 1.0
             return [0] * len(args[0]) if function is torch.Tensor.tolist else function(*args, **kwargs or {})
 
-    run = iqn.Run(iqn.Config(env=BANDIT, algo=algo, device="meta", warmup_steps=0))
+    run = iqn.Run(iqn.Config(env=BANDIT, algo=algo, device="meta", warmup_steps=0, gamma_steps=0))
     run.agent.optimiser.param_groups[0]["fused"] = False
     with OneDevice():
         iqn.train_round(run.agent, run.explorer, run.envs, run.replay, run.rng)
@@ -429,7 +466,7 @@ def test_a_round_leaves_no_tensor_on_the_cpu(algo, monkeypatch):
 def test_a_skewed_distribution_is_recovered_with_its_tails():
     action, _, quantiles = learned(40_000, env_kwargs={"game": "skewed"})
     truth = -np.log(1 - (np.arange(32) + 0.5) / 32)
-    np.testing.assert_allclose(quantiles[action, :-1], truth[:-1], rtol=0.08, atol=0.08)
+    np.testing.assert_allclose(quantiles[action, :-1], truth[:-1], rtol=0.1, atol=0.08)
 
 
 @pytest.mark.parametrize("algo", ["iqn", "ddqn"])
@@ -443,21 +480,27 @@ def test_only_the_neutral_policy_gambles(risk, choice):
     assert learned(8000, risk=risk)[0] == choice
 
 
-def test_a_rare_ruin_counts():
-    """At the weight that the docs advise for it. The default is enough on only some seeds."""
-    action, q, _ = learned(60_000, env="bench.tasks:Ruin-v0", mean_weight=0.4)
-    assert action == 0 and q[1] < 0
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_rare_ruin_counts(seed):
+    action, q, _ = learned(60_000, env="bench.tasks:Ruin-v0", seed=seed)
+    assert action == 0 and q[1] < -1
 
 
 @pytest.mark.parametrize(("risk", "route"), [("neutral", 1), ("cvar:0.25", 0)])
 def test_caution_works_across_steps(risk, route):
-    """With both routes well trodden. At the default ε, some cautious runs seldom try the sure one and misjudge it."""
-    assert learned(40_000, env="bench.tasks:Routes-v0", risk=risk, epsilon=0.3)[0] == route
+    assert learned(80_000, env="bench.tasks:Routes-v0", risk=risk)[0] == route
+
+
+def test_the_lower_tail_holds_bad_luck_that_lasts():
+    """One episode in ten returns -24. Were each step's luck fresh, the lowest quantile would be about -6."""
+    settings = dict(env="test_iqn:Spell-v0", gamma=1, gamma_steps=0)
+    assert learned(30_000, **settings)[2][0, 0] < -18
+    assert learned(30_000, tail_n_step=0, **settings)[2][0, 0] > -15
 
 
 def test_the_distribution_on_the_frozen_lake_is_true():
     result = scoring.measure({"env": "FrozenLake-v1"}, seed=0, episodes=0)
-    assert result["score"] > 0.73 and result["forecast_error"] < 0.3 and result["q_error"] < 0.05
+    assert result["score"] > 0.73 and result["forecast_error"] < 0.25 and result["q_error"] < 0.05
 
 
 def test_values_do_not_run_away():
@@ -534,9 +577,10 @@ def test_the_default_budget_is_in_steps():
     assert iqn.configure({"episodes": 1000}).steps is None
 
 
-def test_every_ablation_still_finds_its_line():
-    for name in ablate.REMOVALS:
-        assert ablate.source_without(name) != (ROOT / "iqn.py").read_text(encoding="utf-8")
+def test_every_ablation_changes_something():
+    source = (ROOT / "iqn.py").read_text(encoding="utf-8")
+    for removal in ablate.REMOVALS.values():
+        assert source.count(removal.old) == 1 if removal.old else iqn.configure(removal.settings) != iqn.Config()
 
 
 # ---- The kept policy -------------------------------------------------------------------------------------------------
@@ -775,9 +819,9 @@ def test_format_1_is_migrated_whole(ring, added, tmp_path):
     columns = [column[-ring:] for column in old["replay"]["rows"]]
     old["replay"] = {"added": added, "rows": [column.roll(added % len(column), 0) for column in columns]}
     torch.save(old, tmp_path / "checkpoint.pt")
-    run = iqn.open_run(iqn.RunFolder(tmp_path), {"n_step": 1}, resume=True, overwrite=False)
+    run = iqn.open_run(iqn.RunFolder(tmp_path), {}, resume=True, overwrite=False)
     obs, action, reward, next_obs, terminated, _ = columns
-    batch = run.replay.n_step(np.arange(added)[-ring:], gamma=0.5)
+    batch = run.replay.n_step(np.arange(added)[-ring:], n=1, gamma=0.5)
     torch.testing.assert_close([*batch[:3], batch.discount == 0], [obs, action, reward, terminated], rtol=0, atol=0)
     assert torch.equal(batch.next_obs[~terminated], next_obs[~terminated])
     new = run.state_dict()

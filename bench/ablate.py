@@ -4,58 +4,79 @@ import sys
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from bench import scoring
 from bench.jobs import Job, Result, print_table, run_all
-from bench.suite import FILES, FIRST_SEED, PRELOAD, TASKS, job
+from bench.suite import FILES, FIRST_SEED, PRELOAD, TASKS, each, job
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 2)
-REMOVALS: dict[str, tuple[str, ...]] = {  # name: text in iqn.py, what replaces it, and the tasks that it is there for
-    "Cutting a window before a stray step": (" | self.strayed[following % self.size]", "", "CliffWalkingSlippery-v1"),
-    "The online network's choice in the target": (
-        "F.linear(agent.online.trunk(batch.next_obs), agent.online.",
-        "F.linear(agent.target.trunk(batch.next_obs), agent.target.",
-        "MountainCar-v0",
+
+
+class Removal(NamedTuple):
+    task: str  # that it is there for
+    settings: dict[str, Any] = {}
+    old: str = ""  # text in iqn.py, where no setting turns it off
+    new: str = ""
+
+
+REMOVALS = {
+    "Cutting a window before a stray step": Removal(
+        "CliffWalkingSlippery-v1", old=" | self.strayed[following % self.size]"
     ),
-    "The slow target (0.2 for 0.06)": ("setting(0.06, ", "setting(0.2, ", "MountainCar-v0"),
-    "The mean's error": ("mean_weight: float = setting(0.1,", "mean_weight: float = setting(0.0,", "Rare ruin"),
-    "The tails' weights": ("1 / (4 * slices * (1 - slices))", "torch.ones_like(slices)", "FrozenLake-v1"),
-    "Exploring when stuck": ("setting(0.4, ", "setting(0.0, ", "Taxi-v4"),
-    "The growing horizon": ("setting(30_000, ", "setting(0, ", "Taxi-v4", "DoorKey-5x5"),
-    "Clipping a freak reward": ("batch.reward.clamp(-limit, limit)", "batch.reward", "Lander, a reward of 1e6"),
-    "Clipping a freak observation": ("obs.clip(-self.lows[0], self.highs[0])", "obs", "Lander, an observation of 1e6"),
+    "The online network's choice in the target": Removal(
+        "MountainCar-v0",
+        old="F.linear(agent.online.trunk(batch.next_obs), agent.online.",
+        new="F.linear(agent.target.trunk(batch.next_obs), agent.target.",
+    ),
+    "The slow target (0.2 for 0.06)": Removal("MountainCar-v0", {"target_rate": 0.2}),
+    "The mean's error": Removal("Rare ruin", {"mean_weight": 0}),
+    "The unsquared reward unit": Removal("Rare ruin", old="targets.abs().mean()", new="targets.square().mean().sqrt()"),
+    "The tails' weights": Removal("FrozenLake8x8-v1", old="(4 * slices * (1 - slices)).rsqrt()", new="slices**0"),
+    "The lower tail's long targets": Removal("Lander, wind", {"tail_n_step": 0}),
+    "Random first actions": Removal("Two routes, cvar:0.25", {"first_epsilon": 0}),
+    "Exploring when stuck": Removal("Taxi-v4", {"stuck_epsilon": 0}),
+    "Its lingering": Removal("Taxi-v4", old="self.boldness[i] *= 0.9", new="self.boldness[i] = 0.0"),
+    "Its exception for changing rewards": Removal(
+        "Lander", old="len(np.unique(steps.reward)) > 1 + len(steps.reward) / 2", new="False"
+    ),
+    "The growing horizon": Removal("DoorKey-5x5", {"gamma_steps": 0}),
+    "Clipping a freak reward": Removal("Lander, a reward of 1e6", old=".clamp(-limit, limit)"),
+    "Clipping a freak observation": Removal(
+        "Lander, an observation of 1e6", {"obs_clip": 1e30}, old=".clip(-self.lows[0], self.highs[0])"
+    ),
 }
 
 
-def source_without(name: str) -> str:
-    old, new, *_ = REMOVALS[name]
-    return (Path(__file__).parents[1] / "iqn.py").read_text(encoding="utf-8").replace(old, new)
-
-
-def measure(source: str, task: str, seed: int) -> Result:
+def measure(removal: Removal, seed: int) -> Result:
+    source = (Path(__file__).parents[1] / "iqn.py").read_text(encoding="utf-8")
     module = sys.modules["iqn"] = ModuleType("iqn")
-    exec(source, vars(module))
+    exec(source.replace(removal.old, removal.new), vars(module))
     vars(scoring)["iqn"] = module
-    return job(task, seed).call()
+    task = TASKS[removal.task]
+    return scoring.measure(task.settings | removal.settings, seed, task.episodes)
 
 
 def describe(runs: list[Result]) -> str:
-    text = ", ".join(f"{run['score']:.4g}" for run in runs)
+    text = each(runs, "score")
     if "q" in runs[0]:
-        return "action " + text
+        return f"action {text}; `q` " + ", ".join("{:.1f} and {:.1f}".format(*run["q"]) for run in runs)
+    if "landed" in runs[0]:
+        text += f"; landed {each(runs, 'landed', '.1%')}"
+        return text + f"; under the lowest quantile {each(runs, 'below_lowest', '.1%')}"
     text += f"; highest `q` {max(run['highest_q'] for run in runs):.3g}"
     if "q_error" in runs[0]:
-        text += "; forecast error " + ", ".join(f"{run['forecast_error']:.2f}" for run in runs)
-        text += "; `q` off by " + ", ".join(f"{run['q_error']:.0%}" for run in runs)
+        text += "; forecast error " + each(runs, "forecast_error", ".2f")
+        text += "; `q` off by " + each(runs, "q_error", ".0%")
     return text
 
 
 def main() -> None:
-    pairs = [(name, task) for name, (_, _, *tasks) in REMOVALS.items() for task in tasks]
+    pairs = [(name, removal.task) for name, removal in REMOVALS.items()]
     seeds = {task: SEEDS[: TASKS[task].seeds] for _, task in pairs}
     whole = run_all("suite", {f"{task} {seed}": job(task, seed) for task in seeds for seed in seeds[task]}, *PRELOAD)
     jobs = {
-        f"{name}: {task} {seed}": Job(partial(measure, source_without(name), task, seed), FILES)
+        f"{name}: {task} {seed}": Job(partial(measure, REMOVALS[name], seed), FILES)
         for name, task in pairs
         for seed in seeds[task]
     }

@@ -16,7 +16,7 @@ FRESH_SEED = 20_000  # of the episodes flown, far from training's
 AT_ONCE = 20  # episodes
 
 
-def fly(decide: Decide, config: Any, count: int) -> Result:
+def fly(decide: Decide, config: Any, gamma: float, count: int) -> Result:
     envs = [gym.make(config.env, disable_env_checker=True, **config.env_kwargs) for _ in range(AT_ONCE)]
     space = envs[0].observation_space
     returns, endings, below = [], [], []
@@ -34,7 +34,7 @@ def fly(decide: Decide, config: Any, count: int) -> Result:
                     endings.append(float(reward) * terminated)
                     following = 0.0
                     for reward, lowest in reversed(records[i] if terminated else []):
-                        following = reward + config.gamma * following
+                        following = reward + gamma * following
                         below.append(following < lowest)
     result = {"score": np.mean(returns)}
     if type(envs[0].unwrapped).__name__ == "LunarLander":
@@ -44,7 +44,7 @@ def fly(decide: Decide, config: Any, count: int) -> Result:
     return result
 
 
-def score(decide: Decide, config: Any, episodes: int) -> Result:
+def score(decide: Decide, config: Any, gamma: float, episodes: int) -> Result:
     env = gym.make(config.env, **config.env_kwargs)
     if config.env == "Blackjack-v1":
         actions, _, _ = decide(np.array([gym.spaces.flatten(env.observation_space, hand) for hand in HANDS]))
@@ -53,11 +53,11 @@ def score(decide: Decide, config: Any, episodes: int) -> Result:
         actions, q, quantiles = decide(np.array([gym.spaces.flatten(env.observation_space, 0)]))
         return {"score": int(actions[0]), "q": q[0].tolist(), "quantiles": quantiles[0].tolist()}
     if not hasattr(env.unwrapped, "P"):
-        return fly(decide, config, episodes)
+        return fly(decide, config, gamma, episodes)
     table = Table(env, env.spec and env.spec.max_episode_steps or 1000)
     result = {"score": table.score(table.decisions(decide)[0]), "best": table.score()}
     if (table.chance.max(2) < 1).any():  # else there is no spread to forecast
-        result |= table.forecast(decide, config.gamma)
+        result |= table.forecast(decide, gamma)
     return result
 
 
@@ -78,5 +78,5 @@ def measure(settings: dict[str, Any], seed: int, episodes: int) -> Result:
             highest.append(float(outputs[1].max()))
             return outputs
 
-        result |= score(decide, run.config, episodes)
+        result |= score(decide, run.config, iqn.discount(run.config, run.agent.experience), episodes)
     return result | {"highest_q": max(highest)}

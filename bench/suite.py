@@ -44,8 +44,7 @@ TASKS = {
     "Lander, an observation of 1e6": Task(
         LANDER | {"env": "bench.tasks:Freak-v0", "env_kwargs": {"what": "obs"}}, "", 1
     ),
-    "Rare ruin": Task({"env": "bench.tasks:Ruin-v0"}, "action 0", 3),
-    "Rare ruin, mean weight 0.4": Task({"env": "bench.tasks:Ruin-v0", "mean_weight": 0.4}, "action 0", 3),
+    "Rare ruin": Task({"env": "bench.tasks:Ruin-v0"}, "action 0"),
     "Two routes": Task({"env": "bench.tasks:Routes-v0"}, "action 1", 3),
     "Two routes, cvar:0.25": Task({"env": "bench.tasks:Routes-v0", "risk": "cvar:0.25"}, "action 0"),
     "MinAtar Breakout": Task({"env": "bench.tasks:Breakout-v0", "steps": 1_000_000}, "", 1, 100),
