@@ -1,5 +1,6 @@
 """Write a trained policy as one ONNX file, after checking that onnxruntime agrees with PyTorch."""
 
+import argparse
 import json
 import logging
 import os
@@ -24,18 +25,15 @@ CHECKED_OBSERVATIONS = 1024
 class Graph(nn.Module):
     """What the ONNX file computes. The quantiles come from the very method that training fits."""
 
-    def __init__(self, policy: iqn.Policy, spaces: iqn.Spaces, levels: int) -> None:
+    def __init__(self, policy: iqn.Policy, first_action: int) -> None:
         super().__init__()
         self.policy = policy
-        self.first_action = spaces.first_action
-        self.actions = torch.arange(spaces.actions)
-        self.levels = iqn.midpoints(levels)
+        self.first_action = first_action
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """action [batch], q [batch, actions] and quantiles [batch, actions, K], sorted."""
         q = self.policy(obs)
-        features = self.policy.features(obs).unsqueeze(1)  # so that it meets every action
-        quantiles = self.policy.network.quantiles(features, self.actions, self.levels).mT * self.policy.units.reward
+        quantiles = self.policy.quantiles(obs)
         return q.argmax(1) + self.first_action, q, quantiles.topk(quantiles.shape[2], largest=False).values
 
 
@@ -88,7 +86,7 @@ def export(
     source: str | Path = iqn.DEFAULT_RUN,
     output: str | Path | None = None,
     risk: str | None = None,
-    latest: bool = False,
+    best: bool = False,
 ) -> Path:
     """Exports a run folder or a checkpoint, and returns the path of the ONNX file."""
     path = Path(source, "checkpoint.pt") if os.path.isdir(source) else Path(source)
@@ -96,22 +94,17 @@ def export(
         raise iqn.UserError(f"No checkpoint at {path}. Name a run folder, or train one first.")
     checkpoint, digest = iqn.load_checkpoint(path)
     config = iqn.configure({"device": "cpu"} | ({} if risk is None else {"risk": risk}), checkpoint["config"])
-    keeper = checkpoint["keeper"]
-    name = "policy"  # unless this is another policy than the run's own, which it must not replace
+    iqn.require(checkpoint["best"] or not best, "This run is too short to have a best stretch. Drop --best.")
+    name = "policy-best" if best else "policy"  # another policy than the run's own must not replace it
     if config.risk != checkpoint["config"]["risk"]:
         name += "-" + config.risk.replace(":", "")
-    if latest and keeper["better"]:
-        name += "-latest"
     output = Path(output or path.with_name(f"{name}.onnx"))
     if output.suffix.lower() != ".onnx":
         raise iqn.UserError(f"--output must name a file that ends in .onnx, not {output}.")
-    kept = keeper["better"] and not latest
-    if kept:
-        iqn.say(f"Training ended clearly worse, so this is the policy of step {keeper['step']:,}. See --latest.")
 
     spaces = iqn.Spaces(*checkpoint["spaces"])
-    agent = iqn.unpack(iqn.Agent(spaces, config), keeper["agent"] if kept else checkpoint["agent"])
-    graph = Graph(agent.policy(agent.average), spaces, config.policy_levels)
+    agent = iqn.unpack(iqn.Agent(spaces, config), (checkpoint["best"] if best else checkpoint)["agent"])
+    graph = Graph(agent.policy(), spaces.first_action)
     obs = real_observations(checkpoint)
 
     model = convert(graph, obs[:2])
@@ -129,14 +122,13 @@ def export(
 
 @iqn.as_program()
 def main() -> None:
-    parser = iqn.Parser(description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("source", nargs="?", default=iqn.DEFAULT_RUN, help="a run or checkpoint (default: %(default)s)")
     add("--output", metavar="FILE", help="where to write (default: policy.onnx beside the checkpoint)")
     add("--risk", metavar="SPEC", help="act with this risk measure, such as wang:-0.3 (default: as trained)")
-    add("--latest", action="store_true", help="take the last policy, even if the run has kept a better one")
-    output = export(**vars(parser.parse_args()))
-    iqn.say("Next: " + iqn.command("play", output, "--render"))
+    add("--best", action="store_true", help="take the snapshot of the run's best stretch, not its latest policy")
+    export(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":
