@@ -1,10 +1,12 @@
-"""Write a trained policy as one ONNX file, after checking that onnxruntime agrees with PyTorch."""
+"""Write a trained policy as one ONNX file, after checking it against the trainer's own outputs."""
 
 import argparse
+import hashlib
 import json
 import logging
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it as it starts
@@ -25,22 +27,32 @@ CHECKED_OBSERVATIONS = 1024
 class Graph(nn.Module):
     """What the ONNX file computes. The quantiles come from the very method that training fits."""
 
-    def __init__(self, policy: iqn.Policy, first_action: int) -> None:
+    def __init__(self, snapshot: iqn.State, spaces: iqn.Spaces, settings: iqn.State) -> None:
         super().__init__()
-        self.policy = policy
-        self.first_action = first_action
+        config = iqn.configure(settings | {"device": "cpu"}, snapshot["config"])
+        self.agent = iqn.unpack(iqn.Agent(spaces, config), snapshot["agent"])
+        self.network = self.agent.average  # so that the exporter finds its weights
+        self.first_action = spaces.first_action
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """action [batch], q [batch, actions] and quantiles [batch, actions, K], sorted."""
-        q = self.policy(obs)
-        quantiles = self.policy.quantiles(obs)
+        q, quantiles = self.agent.predict(obs)
         return q.argmax(1) + self.first_action, q, quantiles.topk(quantiles.shape[2], largest=False).values
 
 
-def real_observations(checkpoint: iqn.State) -> np.ndarray:
-    """Observations from all over the run's replay."""
-    obs = checkpoint["replay"]["obs"].numpy()
-    return obs[np.linspace(0, len(obs) - 1, CHECKED_OBSERVATIONS, dtype=int)].astype(np.float32)
+def rebuild(snapshot: iqn.State, spaces: iqn.Spaces) -> Graph:
+    """Weights fit an edited network as well as their own, so only the trainer's outputs can tell the two apart."""
+    with suppress(RuntimeError):  # they do not even fit
+        graph = Graph(snapshot, spaces, {})
+        if "probe" not in snapshot:
+            iqn.say("note: an earlier release wrote this checkpoint, so an edit to its network would go unnoticed.")
+            return graph
+        obs, *theirs = snapshot["probe"]
+        pairs = zip(graph.agent.predict(obs), theirs, strict=True)
+        tolerance = 0.01 * graph.agent.normaliser.unit  # room for another device's rounding
+        if all(ours.shape == their.shape and ours.allclose(their, atol=tolerance) for ours, their in pairs):
+            return graph
+    raise iqn.UserError("The run was trained with another network than this iqn.py has. Export beside that copy of it.")
 
 
 def convert(graph: Graph, example: np.ndarray) -> onnx.ModelProto:
@@ -65,21 +77,23 @@ def convert(graph: Graph, example: np.ndarray) -> onnx.ModelProto:
     return model
 
 
-@torch.no_grad()
-def verify(model: bytes, graph: Graph, obs: np.ndarray, neutral: bool) -> None:
+def verify(model: bytes, graph: Graph, obs: np.ndarray) -> None:
     onnx.checker.check_model(model, full_check=True)
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     _, q, quantiles = (output.numpy() for output in graph(torch.from_numpy(obs)))
     tolerance = 1e-4 * np.abs(quantiles).max()
-    if neutral and np.abs(q - quantiles.mean(2)).max() > tolerance:
-        raise iqn.UserError("q is not the mean of its quantiles. Make Network.q_weights agree with Network.quantiles.")
+    if graph.agent.config.risk == "neutral" and np.abs(q - quantiles.mean(2)).max() > tolerance:
+        raise iqn.UserError("q is not the mean of its quantiles. Make Agent.scorer agree with Network.forward.")
+    if graph.agent.config.risk.startswith("entropic"):  # its logarithm rounds more coarsely
+        tolerance += 1e-3 * graph.agent.normaliser.unit
     for size in (1, 7, 256):
         batches = [session.run(None, {"obs": obs[start : start + size]}) for start in range(0, len(obs), size)]
         their_action, their_q, their_quantiles = map(np.concatenate, zip(*batches, strict=True))
         regret = q.max(1) - q[np.arange(len(obs)), their_action - graph.first_action]  # a tie may break either way
         gap = np.max([regret.max(), np.abs(their_q - q).max(), np.abs(their_quantiles - quantiles).max()])
-        if not gap <= tolerance:
-            raise iqn.UserError(f"onnxruntime is {gap:.3g} off PyTorch at batch size {size}, so nothing was written.")
+        iqn.require(
+            gap <= tolerance, f"onnxruntime is {gap:.3g} off PyTorch in batches of {size}. Nothing was written."
+        )
 
 
 def export(
@@ -90,43 +104,48 @@ def export(
 ) -> Path:
     """Exports a run folder or a checkpoint, and returns the path of the ONNX file."""
     path = Path(source, "checkpoint.pt") if os.path.isdir(source) else Path(source)
-    if not os.path.isfile(path):
-        raise iqn.UserError(f"No checkpoint at {path}. Name a run folder, or train one first.")
-    checkpoint, digest = iqn.load_checkpoint(path)
-    config = iqn.configure({"device": "cpu"} | ({} if risk is None else {"risk": risk}), checkpoint["config"])
-    iqn.require(checkpoint["best"] or not best, "This run is too short to have a best stretch. Drop --best.")
-    name = "policy-best" if best else "policy"  # another policy than the run's own must not replace it
-    if config.risk != checkpoint["config"]["risk"]:
-        name += "-" + config.risk.replace(":", "")
-    output = Path(output or path.with_name(f"{name}.onnx"))
-    if output.suffix.lower() != ".onnx":
-        raise iqn.UserError(f"--output must name a file that ends in .onnx, not {output}.")
-
+    iqn.require(os.path.isfile(path), f"No checkpoint at {path}. Name a run folder, or train one first.")
+    checkpoint = iqn.load_checkpoint(path)
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    snapshot = checkpoint["best"] if best else checkpoint
+    iqn.require(snapshot, "This run is too short to have a best stretch. Drop --best.")
     spaces = iqn.Spaces(*checkpoint["spaces"])
-    agent = iqn.unpack(iqn.Agent(spaces, config), (checkpoint["best"] if best else checkpoint)["agent"])
-    graph = Graph(agent.policy(), spaces.first_action)
-    obs = real_observations(checkpoint)
+    graph = rebuild(snapshot, spaces)
+    if risk is not None:
+        graph = Graph(snapshot, spaces, {"risk": risk})
+    config = graph.agent.config
 
+    name = "policy-best" if best else "policy"  # another policy than the run's own must not replace it
+    if config.risk != snapshot["config"]["risk"]:
+        name += "-" + config.risk.replace(":", "")
+        iqn.say(f"It acts by {config.risk}, but its quantiles stay those of the policy that was trained.")
+    output = Path(output or path.with_name(f"{name}.onnx"))
+    iqn.require(output.suffix.lower() == ".onnx", f"--output must name a file that ends in .onnx, not {output}.")
+
+    replayed = checkpoint["replay"]["obs"].numpy()
+    obs = replayed[np.linspace(0, len(replayed) - 1, CHECKED_OBSERVATIONS, dtype=int)].astype(np.float32)
     model = convert(graph, obs[:2])
     metadata = {"format": FORMAT, "env_kwargs": json.dumps(config.env_kwargs), "checkpoint_sha256": digest}
-    metadata |= {name: getattr(config, name) for name in ("env", "algo", "risk")}
-    metadata["gamma"] = iqn.discount(config, agent.experience)
+    metadata |= {"env": config.env, "algo": config.algo, "risk": config.risk, "gamma": graph.agent.gamma()}
     onnx.helper.set_model_props(model, {name: str(value) for name, value in metadata.items()})
     data = model.SerializeToString()
-    verify(data, graph, obs, config.risk == "neutral")
+    verify(data, graph, obs)
+    with suppress(OSError):  # the write then names the cause
+        output.parent.mkdir(parents=True)
     with iqn.replacing(output) as file:
         file.write(data)
-    iqn.say(f"Wrote {output} ({len(data) / 1000:,.0f} kB). It agrees with PyTorch on observations from the run.")
+    iqn.say(f"Wrote {output} ({len(data) / 1000:,.0f} kB), and verified it. play.py (iqn-play) flies it.")
     return output
 
 
 @iqn.as_program()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(description=__doc__, usage="%(prog)s [RUN] [flags]", allow_abbrev=False)
     add = parser.add_argument
     add("source", nargs="?", default=iqn.DEFAULT_RUN, help="a run or checkpoint (default: %(default)s)")
     add("--output", metavar="FILE", help="where to write (default: policy.onnx beside the checkpoint)")
-    add("--risk", metavar="SPEC", help="act with this risk measure, such as wang:-0.3 (default: as trained)")
+    add("--risk", metavar="SPEC", help="act with this risk measure, such as entropic:50 (default: as trained)")
     add("--best", action="store_true", help="take the snapshot of the run's best stretch, not its latest policy")
     export(**vars(parser.parse_args()))
 

@@ -1,4 +1,4 @@
-"""Fly an exported policy with onnxruntime, and show the return distribution that it predicts. Needs no PyTorch."""
+"""Fly exported policies with onnxruntime: show the returns that one predicts, or compare several. Needs no PyTorch."""
 
 import argparse
 import hashlib
@@ -6,16 +6,15 @@ import inspect
 import json
 import math
 import os
+import random
 import signal
 import sys
-import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, NoReturn, Self
+from typing import Any, BinaryIO, NamedTuple
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it as it starts
 
@@ -23,7 +22,7 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 
-FORMAT = 1  # of policy.onnx
+FORMAT = "1"  # of policy.onnx
 TIME_LIMIT = 10_000  # steps, for an environment that has no limit of its own
 ACTION_NAMES = {
     "LunarLander": ["do nothing", "left engine", "main engine", "right engine"],
@@ -31,6 +30,7 @@ ACTION_NAMES = {
     "AcrobotEnv": ["torque -1", "no torque", "torque +1"],
     "MountainCarEnv": ["push left", "coast", "push right"],
 }
+NEGLIGIBLE = 0.05  # the discount on what a time limit hides, below which a step's return counts as known
 HOLD_SECONDS = 1.5  # of an episode's last picture
 PAPER = "#14171f"
 INK = "#f0f2f5"
@@ -38,9 +38,16 @@ GREY = "#8b93a3"
 BLUE = "#4c8fd6"
 ORANGE = "#f5a031"
 
+State = dict[str, Any]
+
 
 class UserError(Exception):
     """A mistake that the user can fix, reported without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
 
 
 def say(text: str) -> None:
@@ -48,9 +55,6 @@ def say(text: str) -> None:
         print(text, flush=True)
     except OSError:  # the reader has gone, as after `| head`, which is no reason to lose the pictures
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-say_once = cache(say)
 
 
 # ---- The policy and its environment ------------------------------------------------------------------------------
@@ -66,17 +70,16 @@ class Policy:
     """An ONNX file, and the environment that it is to play."""
 
     def __init__(self, source: Path) -> None:
-        path = source / "policy.onnx" if os.path.isdir(source) else source
-        if not os.path.isfile(path):
-            raise UserError(f"No policy at {path}. Train, then export with export_onnx.py (iqn-export) first.")
+        self.source = str(source)
+        path = self.path = source / "policy.onnx" if os.path.isdir(source) else source
+        require(os.path.isfile(path), f"No policy at {path}. Train, then export with export_onnx.py (iqn-export).")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4  # we report its errors ourselves
         try:
             self.session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
             about = self.session.get_modelmeta().custom_metadata_map
-            if int(about["format"]) != FORMAT:
-                raise UserError(f"{path} has format {about['format']}, not {FORMAT}. Upgrade to play it.")
+            require(about["format"] == FORMAT, f"{path} has format {about['format']}. Upgrade to play it.")
             self.env = about["env"]
             self.env_kwargs = json.loads(about["env_kwargs"])
             self.risk = about["risk"]
@@ -91,7 +94,7 @@ class Policy:
         self.levels = (np.arange(count) + 0.5) / count
         with suppress(OSError), path.with_name("checkpoint.pt").open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                print(f"note: {file.name} has changed since this export. Export again to fly it.", file=sys.stderr)
+                say(f"note: {file.name} has changed since this export. Export again to fly it.")
 
     def title(self) -> str:
         settings = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.env_kwargs.items()]
@@ -105,101 +108,52 @@ class Policy:
 # From here to make_env is also in iqn.py, so that each script runs without the other.
 
 
+def literal(text: str) -> Any:
+    """A number, true, false, none, JSON or else plain text."""
+    for read in int, float, json.loads:
+        with suppress(ValueError):
+            return read(text)
+    require(not text.startswith(("[", "(", "{")), f'Write {text} as JSON, such as [1, "a"].')
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+
 def key_value(text: str) -> tuple[str, Any]:
-    """Reads KEY=VALUE, where the value is a number, true, false, none, JSON or else plain text."""
-    key, _, value = (part.strip() for part in text.partition("="))
-    if not key or not value or value.lower() == "nan":
-        raise argparse.ArgumentTypeError(f"{text!r} is no valid KEY=VALUE, such as enable_wind=true")
-    for read in (int, float, json.loads):
-        try:
-            return key, read(value)
-        except ValueError:
-            continue
-    if value[0] in "[({":
-        raise argparse.ArgumentTypeError(f'write the value of {key} as JSON, such as [1, "a"]')
-    return key, {"true": True, "false": False, "none": None}.get(value.lower(), value)
+    key, _, value = map(str.strip, text.partition("="))
+    require(key and value, f"{text!r} is no KEY=VALUE, such as enable_wind=true.")
+    return key, literal(value)
 
 
-def blame(error: Exception, advice: str) -> NoReturn:
-    """Raises `advice`, unless the error came from the user's own code, where the traceback helps."""
-    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
-    packages = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
-    theirs = packages - {__name__, "gymnasium", "importlib", "functools", "numpy"}
-    if theirs and not isinstance(error, gym.error.DependencyNotInstalled):
-        raise error
-    raise UserError(f"{advice}\nThe cause: {' '.join(str(error).split())}") from None
-
-
-class Flat(gym.Wrapper):
-    """Flat observations, float rewards and an end to every episode, or else a message about the broken rule."""
-
-    def __init__(self, env: gym.Env, limit: float) -> None:
-        super().__init__(env)
-        self.limit = limit
-        self.space = env.observation_space
-        try:
-            self.size = gym.spaces.flatdim(self.space)
-        except (ValueError, NotImplementedError):
-            raise UserError("The observations hold text, or vary in size. Keep the rest with a wrapper.") from None
-
-    def flatten(self, obs: Any) -> np.ndarray:
-        try:
-            return np.asarray(gym.spaces.flatten(self.space, obs)).reshape(self.size)
-        except Exception as error:
-            blame(error, "An observation has another shape than observation_space declares. Make them agree.")
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
-        self.steps = 0
-        try:
-            obs, info = self.env.reset(seed=seed)
-            info = dict(info)
-        except Exception as error:
-            blame(error, "The environment's reset must take (seed=None, options=None), and return (obs, info).")
-        return self.flatten(obs), info
-
-    def step(self, action: int) -> tuple:
-        self.steps += 1
-        try:
-            obs, reward, terminated, truncated, info = self.env.step(action)
-            reward = float(reward)
-        except Exception as error:
-            blame(error, "step must return (obs, reward, terminated, truncated, info), with one number as the reward.")
-        if self.steps >= self.limit and not (terminated or truncated):
-            say_once(f"An episode was cut at {self.limit:,} steps. --env-kwargs max_episode_steps=N sets the limit.")
-            truncated = True
-        return self.flatten(obs), reward, bool(terminated), bool(truncated), info
-
-
-def make_env(name: str, kwargs: dict[str, Any]) -> Flat:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+def make_env(name: str, kwargs: State) -> Any:
+    """With flat observations and a time limit. Gymnasium's checker names any rule that the environment breaks."""
+    if "" not in sys.path:
+        sys.path.append("")  # the working folder
     try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            env = gym.make(name, **{"disable_env_checker": True} | kwargs)
-    except Exception as error:
-        blame(error, f'Cannot make {name}. Check --env and --env-kwargs; a class needs gym.register("Id-v0", Class).')
+        env: Any = gym.make(name, **kwargs)
+    except (gym.error.Error, ImportError, TypeError, AssertionError) as error:
+        raise UserError(f"Cannot make {name}: {error}\nCheck --env, --env-kwargs and any gym.register.") from error
     for key, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
-        if isinstance(parameter.default, bool) and isinstance(kwargs.get(key), str):  # any text would count as true
-            raise UserError(f"--env-kwargs {key} must be true or false, not {kwargs[key]!r}.")
-    limited = kwargs.get("max_episode_steps") or env.spec and env.spec.max_episode_steps
-    return Flat(env, math.inf if limited else TIME_LIMIT)
+        mistyped = isinstance(parameter.default, bool) and isinstance(kwargs.get(key), str)  # any text counts as true
+        require(not mistyped, f"--env-kwargs {key} must be true or false.")
+    if not (kwargs.get("max_episode_steps") or env.spec.max_episode_steps):
+        env = gym.wrappers.TimeLimit(env, TIME_LIMIT)
+    with suppress(NotImplementedError):
+        if env.observation_space.is_np_flattenable:
+            return gym.wrappers.FlattenObservation(env)
+    raise UserError("The observations hold free text, or vary in size. Keep the rest with a wrapper.")
 
 
-def open_env(policy: Policy, pictures: bool) -> Flat:
+def open_env(policy: Policy, pictures: bool) -> Any:
     """Never two at once, since a rig or a socket may allow only one."""
-    kwargs = {key: value for key, value in policy.env_kwargs.items() if key != "render_mode"}
+    kwargs = dict(policy.env_kwargs)
+    kwargs.pop("render_mode", None)
     env = None
     if pictures:
         with suppress(Exception), warnings.catch_warnings(action="ignore"):  # it may take no render_mode, or not this
             env = make_env(policy.env, kwargs | {"render_mode": "rgb_array"})
     env = env or make_env(policy.env, kwargs)
-    if (env.size, getattr(env.action_space, "n", None)) != (policy.obs_size, policy.actions):
-        raise UserError(f"{policy.env} has other observations or actions than the policy. Check --env-kwargs.")
+    fits = env.observation_space.shape == (policy.obs_size,) and getattr(env.action_space, "n", 0) == policy.actions
+    require(fits, f"{policy.env} has other observations or actions than the policy. Check --env-kwargs.")
     return env
-
-
-def is_lander(env: Any) -> bool:
-    return type(env.unwrapped).__name__ == "LunarLander"
 
 
 # ---- Flying, and keeping score -----------------------------------------------------------------------------------
@@ -213,155 +167,155 @@ class Episode:
     rewards: list[float] = field(default_factory=list)
     predictions: list[np.ndarray] = field(default_factory=list)  # the chosen action's quantiles, at each step
 
-    @property
-    def terminated(self) -> bool:
-        return self.outcome != "timed out"
-
     def returns(self, gamma: float) -> np.ndarray:
-        """The discounted return that followed each step."""
+        """The discounted return that followed each step, up to the last step for which it is known."""
+        rewards = self.rewards[::-1]
+        unknown = 0
+        if self.outcome == "timed out":  # the last forecast stands in for the rest, where it hardly counts
+            rewards[0] = self.predictions[-1].mean(dtype=float)
+            unknown = sum(gamma ** np.arange(len(rewards)) >= NEGLIGIBLE)
         following = 0.0
-        return np.array([following := reward + gamma * following for reward in reversed(self.rewards)])[::-1]
-
-
-def fly(policy: Policy, env: Any, episode: Episode) -> Iterator[Decision]:
-    """Fills in `episode`. Yields each decision before it is carried out, and the last once more at the end."""
-    first_action = int(env.action_space.start)
-    obs, _ = env.reset(seed=episode.seed)
-    while not episode.outcome:
-        flat = obs.astype(np.float32)
-        if not math.isfinite(flat.sum()):
-            raise UserError(f"The environment gave NaN or infinity in an observation, with seed {episode.seed}.")
-        decision = policy.decide(flat)
-        yield decision
-        obs, reward, terminated, truncated, _ = env.step(decision.action)
-        episode.total += reward
-        episode.rewards.append(reward)
-        episode.predictions.append(decision.quantiles[decision.action - first_action])
-        if terminated and is_lander(env):
-            episode.outcome = "crashed" if env.unwrapped.lander.awake else "landed"  # Box2D rests a still body
-        elif terminated or truncated:
-            episode.outcome = "terminated" if terminated else "timed out"
-    if not math.isfinite(episode.total):
-        raise UserError(f"The environment gave NaN or infinity in a reward, with seed {episode.seed}.")
-    yield decision
-
-
-def at_levels(quantiles: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """[steps, K] at the exported midpoints -> [steps, levels], by linear interpolation."""
-    count = quantiles.shape[1]
-    position = np.clip(levels * count - 0.5, 0, count - 1)
-    below = quantiles[:, position.astype(int)]
-    above = quantiles[:, np.ceil(position).astype(int)]
-    return below + (above - below) * (position % 1)
+        return np.flip([following := reward + gamma * following for reward in rewards][unknown:])
 
 
 class Score:
-    """What the episodes add up to. Only one whole episode is kept, however many are flown."""
+    """What a policy's episodes add up to. Only one whole episode is kept, however many are flown."""
 
-    LEVELS = np.arange(20) / 20  # 0 stands for the lowest exported quantile
-
-    def __init__(self, policy: Policy, lander: bool) -> None:
+    def __init__(self, policy: Policy, env: Any) -> None:
         self.policy = policy
-        self.endings = ("landed", "crashed", "timed out") if lander else ("terminated", "timed out")
+        self.lander = type(env.unwrapped).__name__ == "LunarLander"
         self.returns: list[float] = []
         self.outcomes: list[str] = []
-        self.example: Episode | None = None
         self.steps = 0
-        self.below = np.zeros(len(self.LEVELS))  # real returns under each level's prediction
+        self.counted = 0  # the steps whose return is known
+        self.below = np.zeros(len(policy.levels))  # real returns under each predicted quantile
 
     def add(self, episode: Episode) -> None:
         self.returns.append(episode.total)
         self.outcomes.append(episode.outcome)
-        if self.example is None or (episode.terminated and not self.example.terminated):
+        self.steps += len(episode.rewards)
+        if not self.counted:
             self.example = episode
-        if episode.terminated and len(self.policy.levels) > 1:  # a time limit hides the rest of the true return
-            predicted = at_levels(np.array(episode.predictions), self.LEVELS)
-            self.below += (episode.returns(self.policy.gamma)[:, None] < predicted).sum(0)
-            self.steps += len(predicted)
+        real = episode.returns(self.policy.gamma)
+        self.below += (real[:, None] < np.array(episode.predictions)[: len(real)]).sum(0)
+        self.counted += len(real)
 
-    def calibration(self) -> dict[str, Any]:
-        lowest, low, high = np.interp([0, 0.1, 0.9], self.LEVELS, self.below / max(self.steps, 1))
-        shares = {"coverage": high - low, "below_band": low, "above_band": 1 - high, "below_lowest": lowest}
-        return shares if self.steps else dict.fromkeys(shares)
+    def calibration(self) -> State:
+        lowest, low, high = np.interp([0, 0.1, 0.9], self.policy.levels, self.below / max(self.counted, 1))
+        shares = dict(coverage=high - low, below_band=low, above_band=1 - high, below_lowest=lowest)
+        return shares if self.counted and len(self.below) > 1 else dict.fromkeys(shares)
 
-    def summary(self) -> dict[str, Any]:
-        returns = np.sort(self.returns)
-        return {
-            "env": self.policy.env,
-            "env_kwargs": self.policy.env_kwargs,
-            "risk": self.policy.risk,
-            "episodes": len(returns),
-            "mean": returns.mean(),
-            "std": returns.std(),
-            "worst_5_percent": returns[: math.ceil(len(returns) / 20)].mean(),
-            **{name.replace(" ", "_"): self.outcomes.count(name) / len(returns) for name in self.endings},
-            **self.calibration(),
-            "returns": self.returns,
-            "outcomes": self.outcomes,
-        }
-
-    def describe(self) -> str:
+    def summary(self) -> State:
         count = len(self.returns)
+        endings = "landed,crashed,timed out" if self.lander else "terminated,timed out"
+        return dict(
+            source=self.policy.source,
+            env=self.policy.env,
+            env_kwargs=self.policy.env_kwargs,
+            risk=self.policy.risk,
+            episodes=count,
+            mean=np.mean(self.returns),
+            std=np.std(self.returns),
+            worst_5_percent=np.mean(sorted(self.returns)[: math.ceil(count / 20)]),
+            **{name.replace(" ", "_"): self.outcomes.count(name) / count for name in endings.split(",")},
+            **self.calibration(),
+            counted_steps=self.counted,
+            returns=self.returns,
+            outcomes=self.outcomes,
+        )
+
+    def row(self) -> str:
+        count = len(self.returns)
+        interval = 1.96 * np.std(self.returns) / math.sqrt(count - 1 or math.nan)
         shares = ", ".join(f"{self.outcomes.count(name) / count:.1%} {name}" for name in sorted(set(self.outcomes)))
-        text = f"{count} episode{'s' * (count > 1)}: "
-        text += "mean return {mean:.5g}, std {std:.3g}, worst 5% {worst_5_percent:.5g}; " + shares
-        if self.steps:
-            text += "\nThe 10-90% band held {coverage:.0%} of real returns"
-            text += " ({below_band:.0%} under, {above_band:.0%} over)."
-            text += " {below_lowest:.1%} fell under the lowest quantile, where {nominal:.1%} should."
-        return self.policy.title() + "\n" + text.format(nominal=self.policy.levels[0], **self.summary())
+        numbers = "{episodes:8} {mean:10.5g} ± {:<8.3g} {worst_5_percent:10.5g}".format(interval, **self.summary())
+        return f"{numbers}   {shares:42} {self.policy.source} ({self.policy.title()})"
+
+    def verdict(self) -> str:
+        if len(self.below) == 1:
+            return "DDQN has no quantiles to calibrate."
+        if not self.counted:
+            return "Every step was too near a time limit to calibrate.\nRaise it with --env-kwargs max_episode_steps=N."
+        text = "The 10–90% band held {coverage:.0%} of real returns ({below_band:.0%} under, {above_band:.0%} over).\n"
+        return (
+            text.format(**self.calibration())
+            + f"Counted: the {self.counted:,} of {self.steps:,} steps with a known return."
+        )
+
+
+def fly(score: Score, env: Any, episode: Episode) -> Iterator[Decision]:
+    """Fills in `episode` and scores it. Yields each decision before it is carried out, and the last one twice."""
+    first_action = int(env.action_space.start)
+    random.seed(episode.seed)  # for an environment that draws from these, and not from its np_random
+    np.random.seed(random.getrandbits(32))
+    obs, _ = env.reset(seed=episode.seed)
+    while not episode.outcome:
+        decision = score.policy.decide(obs.astype(np.float32))
+        yield decision
+        obs, reward, terminated, truncated, _ = env.step(decision.action)
+        reward = float(reward)
+        require(math.isfinite(reward + obs.sum()), "The environment gave NaN or infinity.")
+        episode.total += reward
+        episode.rewards.append(reward)
+        episode.predictions.append(decision.quantiles[decision.action - first_action])
+        if terminated and score.lander:
+            episode.outcome = "crashed" if env.unwrapped.lander.awake else "landed"  # Box2D rests a still body
+        elif terminated or truncated:
+            episode.outcome = "terminated" if terminated else "timed out"
+    score.add(episode)
+    yield decision
 
 
 # ---- Pictures ----------------------------------------------------------------------------------------------------
 
 
-def plot_episode(axes: Any, episode: Episode, policy: Policy) -> None:
-    predictions = np.array(episode.predictions)
-    edges = np.arange(len(predictions) + 1) - 0.5
-    spread = len(policy.levels) > 1
-    marker = "o" if len(predictions) < 20 else ""
-    for tail, alpha, label in [(0.1, 0.25, "predicted 10–90%"), (0.25, 0.45, "predicted 25–75%")] * spread:
-        low, high = at_levels(predictions, np.array([tail, 1 - tail])).T
-        axes.stairs(high, edges, baseline=low, fill=True, color=BLUE, alpha=alpha, label=label)
-    label = "predicted median" if spread else "predicted mean"
-    axes.plot(np.median(predictions, axis=1), color="#1d5a9c", marker=marker, label=label)
-    if episode.terminated:
-        axes.plot(episode.returns(policy.gamma), color="#d9600b", marker=marker, label="what really followed")
-    axes.set(xlabel="step", ylabel=f"discounted return from here on (γ = {policy.gamma:g})")
-    axes.set_title(f"Seed {episode.seed}: {episode.outcome}, return {episode.total:.4g}")
-    axes.use_sticky_edges = False
-    axes.legend()
-
-
-def plot_calibration(axes: Any, score: Score) -> None:
-    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="predicted level", ylabel="share of real returns below it")
-    if score.steps:
-        levels = np.maximum(score.LEVELS, score.policy.levels[0])
-        axes.plot((0, 1), (0, 1), "--", color=GREY, label="perfect calibration")
-        axes.plot(levels, score.below / score.steps, "o-", color="#1d5a9c", label=f"{score.steps:,} steps")
-        axes.set_title(f"The 10–90% band held {score.calibration()['coverage']:.0%} of real returns")
-        axes.legend()
-    else:
-        why = "A time limit cut off every episode,\nso no true return is known."
-        if len(score.policy.levels) == 1:
-            why = "DDQN has no quantiles."
-        axes.text(0.5, 0.5, f"Nothing to calibrate.\n{why}", ha="center", va="center")
-
-
-def plot(score: Score, file: BinaryIO) -> None:
+def plot_forecasts(score: Score, left: Any, right: Any) -> None:
     """One episode's predicted bands against its real returns, and the calibration of all episodes."""
-    from matplotlib.figure import Figure
+    episode = score.example
+    policy = score.policy
+    edges = np.arange(len(episode.rewards) + 1) - 0.5
+    for tail in 10, 25:
+        low, high = np.percentile(episode.predictions, [tail, 100 - tail], axis=1, method="hazen")
+        left.stairs(
+            high, edges, baseline=low, fill=True, color=BLUE, alpha=tail / 50, label=f"predicted {tail}–{100 - tail}%"
+        )
+    left.plot(np.median(episode.predictions, axis=1), label="middle of the prediction")
+    left.plot(episode.returns(policy.gamma), ".", label="what really followed")
+    left.set(xlabel="step", ylabel=f"discounted return from here on (γ = {policy.gamma:g})")
+    left.set_title(f"{policy.title()}\nSeed {episode.seed}: {episode.outcome}, return {episode.total:.4g}")
+    left.legend()
+    right.plot((0, 1), (0, 1), "--", color=GREY)
+    if score.calibration()["coverage"] is not None:
+        right.plot(policy.levels, score.below / score.counted, ".-")
+    right.set(xlabel="quantile fraction τ", ylabel="share of real returns below it", title=score.verdict())
 
-    if score.example is None:
-        raise UserError("No episode ended, so there is nothing to plot.")
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
-    figure.suptitle(score.policy.title(), parse_math=False)
-    left, right = figure.subplots(1, 2, width_ratios=(1.7, 1))
-    plot_episode(left, score.example, score.policy)
-    plot_calibration(right, score)
-    for axes in left, right:
-        axes.grid(alpha=0.25)
-    figure.savefig(file, format="png", dpi=110)
+
+def plot_comparison(scores: list[Score], left: Any, right: Any) -> None:
+    """Each run's learning curve, from the greedy episodes in its log, and each policy's returns."""
+    for score in scores:
+        line = right.ecdf(score.returns)
+        with suppress(OSError, ValueError):  # a lone policy has no log
+            log = np.loadtxt(score.policy.path.with_name("episodes.csv"), delimiter=",", skiprows=1, ndmin=2)
+            groups = np.array_split(log[log[:, 4] == 0], 30)  # by epsilon
+            _, steps, returns, *_ = np.transpose([group.mean(0) for group in groups if len(group)])
+            left.plot(steps, returns, ".-", color=line.get_color())
+    left.set(xlabel="training steps", ylabel="return of greedy training episodes", title="Learning")
+    right.set(xlabel="return", ylabel="share of episodes below it", title="The policies, on the same seeds")
+    right.legend(right.lines, [score.policy.source for score in scores])
+
+
+def plot(scores: list[Score], file: BinaryIO) -> None:
+    import matplotlib.figure
+
+    require(scores, "No episode ended, so there is nothing to plot.")
+    with matplotlib.rc_context({"text.parse_math": False, "axes.titlesize": 11}):
+        figure = matplotlib.figure.Figure(figsize=(12, 4.6), layout="constrained")
+        axes = figure.subplots(1, 2)
+        if len(scores) == 1:
+            plot_forecasts(scores[0], *axes)
+        else:
+            plot_comparison(scores, *axes)
+        figure.savefig(file, format="png")
 
 
 class Painter:
@@ -451,9 +405,10 @@ class Painter:
             pixels = self.env.render() if self.env.render_mode else None
         if np.ndim(pixels) != 3:  # text or None, whatever render_mode says
             return self.panel
+        if pixels.dtype.kind == "f" and pixels.max() <= 1:
+            pixels = 255 * pixels
         scene = pygame.surfarray.make_surface(np.swapaxes(pixels, 0, 1)[..., :3])
-        if scene.get_height() != self.HEIGHT:
-            scene = pygame.transform.smoothscale_by(scene, self.HEIGHT / scene.get_height())
+        scene = pygame.transform.scale_by(scene, self.HEIGHT / scene.get_height())
         picture = pygame.Surface((scene.get_width() + self.WIDTH, self.HEIGHT))
         picture.blits([(scene, (0, 0)), (self.panel, (scene.get_width(), 0))])
         return picture
@@ -480,8 +435,8 @@ class Window:
 
         with suppress(pygame.error):
             pygame.display.init()
-        if not pygame.display.get_init() or pygame.display.get_driver() in ("offscreen", "dummy"):
-            raise UserError("There is no display for --render. Use --record FILE.gif instead.")
+        visible = pygame.display.get_init() and pygame.display.get_driver() not in ("offscreen", "dummy")
+        require(visible, "There is no display for --render. Use --record FILE.gif instead.")
         pygame.display.set_caption("IQN (space: pause, right arrow: step, Esc: quit)")
         pygame.key.set_repeat(300, 40)
         self.fps = fps
@@ -527,12 +482,6 @@ class Gif:
         self.owed = 0.0  # seconds. The format counts in hundredths, so a later frame makes up for the rounding
         self.previous: np.ndarray | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.file.write(b";")  # the format's end mark
-
     def show(self, picture: Any) -> None:
         if self.seen % self.stride == 0:
             self.write(picture, self.seconds)
@@ -569,8 +518,7 @@ class Gif:
 @contextmanager
 def writing(path: Path, suffix: str, stopped: list[bool]) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole. If play was stopped, it replaces no earlier file."""
-    if path.suffix.lower() != suffix or os.path.isdir(path):
-        raise UserError(f"{path} must be a file name that ends in {suffix}.")
+    require(path.suffix.lower() == suffix and not os.path.isdir(path), f"{path} is no file name that ends in {suffix}.")
     scratch = path.with_name(f".{path.name}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -587,68 +535,62 @@ def writing(path: Path, suffix: str, stopped: list[bool]) -> Iterator[BinaryIO]:
     say(f"Wrote {path}.")
 
 
-def watch(policy: Policy, env: Flat, seeds: range, screens: list[Window | Gif]) -> Iterator[Episode]:
-    """Flies an episode from each seed, and shows it on the screens."""
-    painter = Painter(policy, env) if screens else None
-    for seed in seeds:
-        episode = Episode(seed)
-        for decision in fly(policy, env, episode):
-            picture = painter and painter.paint(episode, decision)
-            for screen in screens:
-                if episode.outcome:
-                    screen.hold(picture)
-                else:
-                    screen.show(picture)
-        yield episode
-
-
-def play(args: argparse.Namespace) -> dict[str, Any]:
-    say_once.cache_clear()
-    policy = Policy(args.source)
+def watch(policy: Policy, args: argparse.Namespace, stopped: list[bool]) -> Score:
+    """Flies a policy's episodes, on any screens that were asked for. What was flown before a Ctrl-C still counts."""
     policy.env_kwargs.update(args.env_kwargs)
-    stopped: list[bool] = []
     with ExitStack() as stack:
         env = stack.enter_context(open_env(policy, args.render or args.record))
-        score = Score(policy, is_lander(env))
+        score = Score(policy, env)
         fps = env.metadata.get("render_fps") or 30
-        screens: list[Window | Gif] = [Window(fps)] if args.render else []
+        screens: list = [Window(fps)] if args.render else []
         if args.record:
             file = stack.enter_context(writing(args.record, ".gif", stopped))
-            screens.append(stack.enter_context(Gif(file, fps)))
-        png = stack.enter_context(writing(args.plot, ".png", stopped)) if args.plot else None
+            stack.callback(file.write, b";")  # the format's end mark
+            screens.append(Gif(file, fps))
+        painter: Any = screens and Painter(policy, env)
         try:
-            for episode in watch(policy, env, range(args.seed, args.seed + args.episodes), screens):
-                score.add(episode)
-                if not args.json:
+            for episode in map(Episode, range(args.seed, args.seed + args.episodes)):
+                for decision in fly(score, env, episode):
+                    picture = painter and painter.paint(episode, decision)
+                    for screen in screens:
+                        (screen.hold if episode.outcome else screen.show)(picture)
+                if len(args.sources) == 1 and not args.json:
                     say(f"seed {episode.seed}: return {episode.total:.5g}, {episode.outcome}")
-        except KeyboardInterrupt:  # what was flown so far still counts
+        except KeyboardInterrupt:
             stopped.append(True)
-        say(score.describe() if score.returns else "Stopped before an episode had ended.")
+    return score
+
+
+def play(args: argparse.Namespace) -> list[State]:
+    policies = list(map(Policy, args.sources))
+    stopped: list[bool] = []
+    with writing(args.plot, ".png", stopped) if args.plot else nullcontext() as png:
+        scores = [watch(policy, args, stopped) for policy in policies if not stopped]
+        scores = [score for score in scores if score.returns]
+        say("episodes       mean ± 95%        worst 5%   outcomes                                   policy")
+        for score in scores:
+            say(score.row())
+        if len(scores) == 1:
+            say(scores[0].verdict())
         if png:
-            plot(score, png)
-    return score.summary() if score.returns else {"episodes": 0, "returns": []}
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
+            plot(scores, png)
+    return [score.summary() for score in scores] or [{"episodes": 0, "returns": []}]
 
 
 def parse_flags(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = Parser(description=__doc__, allow_abbrev=False, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__, usage="%(prog)s [RUN ...] [flags]", allow_abbrev=False)
     add = parser.add_argument
-    add("source", nargs="?", type=Path, default=Path("runs/default"), help="a run folder or an .onnx file")
-    add("--episodes", type=int, default=10, metavar="N", help="how many to fly")
-    add("--seed", type=int, default=0, metavar="S", help="episode i starts from seed S + i")
+    add("sources", nargs="*", type=Path, default=[Path("runs/default")], help="run folders or .onnx files")
+    add("--episodes", type=int, default=10, help="how many to fly (default: 10)")
+    add("--seed", type=int, default=0, help="episode i starts from this seed + i (default: 0)")
     add("--render", action="store_true", help="show a window; space pauses, the right arrow steps, Esc quits")
-    add("--record", type=Path, metavar="FILE.gif", help="write the same picture as a GIF, with no display")
-    add("--plot", type=Path, metavar="FILE.png", help="plot predicted returns against real ones")
-    add("--env-kwargs", type=key_value, nargs="+", action="extend", default=[], metavar="KEY=VALUE",
-        help="override the trained environment's settings")  # fmt: skip
-    add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
+    add("--record", type=Path, help="write the same picture to this .gif, with no display")
+    add("--plot", type=Path, help="plot predicted returns against real ones, or the comparison, in this .png")
+    add("--env-kwargs", type=key_value, nargs="+", action="extend", default=[], help="KEY=VALUE, over those trained")
+    add("--json", action="store_true", help="print a line of JSON for each policy, and nothing else")
     args = parser.parse_args(argv)
-    if args.episodes < 1 or args.seed < 0:
-        parser.error("--episodes must be at least 1, and --seed at least 0")
+    require(args.episodes > 0 and args.seed >= 0, "--episodes must be at least 1, and --seed at least 0.")
+    require(len(args.sources) == 1 or not args.record, "--record takes one policy.")
     return args
 
 
@@ -662,11 +604,11 @@ def main() -> None:
     try:
         args = parse_flags()
         with redirect_stdout(sys.stderr if args.json else sys.stdout):
-            summary = play(args)
+            summaries = play(args)
     except UserError as error:
         sys.exit(f"error: {error}")
     if args.json:
-        say(json.dumps(summary))
+        say("\n".join(map(json.dumps, summaries)))
 
 
 if __name__ == "__main__":

@@ -13,9 +13,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -33,6 +35,7 @@ import export_onnx
 import iqn
 import play
 from bench import ablate, exact, scoring, tasks
+from bench.second_device import SecondDevice
 
 ROOT = Path(__file__).parent
 SHIPPED = ROOT / "docs" / "policy.onnx"
@@ -62,27 +65,12 @@ class Bandit(gym.Env):
             "skewed": rng.exponential,
             "endless": lambda: 1.0,
             "silent": lambda: 0.0,
-            "unseeded": random.random,
+            "unseeded": lambda: random.random() + np.random.rand(),
             "faulty": lambda: math.nan if rng.random() < 0.002 else 1.0,
             "broken": lambda: 1 / 0,
         }[self.game]()
         obs = np.full(1, math.inf if self.unit == 0 else 1, np.float32)
         return obs, reward * self.unit, self.game not in ("endless", "unseeded"), False, {}
-
-
-class Spell(gym.Env):
-    """24 steps, and it shows only which one this is. In one episode in ten, each of them costs 1."""
-
-    observation_space, action_space = spaces.Discrete(25), spaces.Discrete(1)
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time, self.unlucky = 0, self.np_random.random() < 0.1
-        return 0, {}
-
-    def step(self, action):
-        self.time += 1
-        return self.time, -float(self.unlucky), self.time == 24, False, {}
 
 
 class Cue(gym.Env):
@@ -98,6 +86,7 @@ class Cue(gym.Env):
             spaces.Dict(a=spaces.MultiBinary(2), b=spaces.Box(-1, 1, (1,))),
             lambda cue: {"a": np.ones(2, np.int8), "b": np.array([cue], np.float32)},
         ),
+        "text": (spaces.Text(1, charset="abc"), lambda cue: "abc"[cue + 1]),
         "image": (spaces.Box(0, 255, (84, 84, 3), np.uint8), None),
         "sequence": (spaces.Sequence(spaces.Discrete(2)), None),
     }
@@ -128,6 +117,12 @@ class Quirky(gym.Env):
         self.quirk, self.length, self.render_mode = quirk, length, render_mode
         if quirk == "multi":
             self.action_space = spaces.MultiDiscrete([2, 3], start=[0, 1])
+        if quirk == "binary":
+            self.action_space = spaces.MultiBinary(2)
+        if quirk == "bytes":
+            self.action_space = spaces.Discrete(2, dtype=np.uint8)
+        if quirk == "fractions":
+            self.observation_space = spaces.Box(-1, 1, (2,), int)
         if quirk == "text":
             self.observation_space = spaces.Dict(mission=spaces.Space())
         if quirk == "no seed":
@@ -153,6 +148,8 @@ class Quirky(gym.Env):
         return {
             "four values": (obs, reward, done, {}),
             "array reward": (obs, np.array([reward, 0]), done, False, {}),
+            "until wrong": (obs, reward, not reward, False, {}),
+            "short": (obs[:1], reward, done, False, {}),
             "late shape": (obs[: 1 if self.time == 4 else 2], reward, done, False, {}),
         }.get(self.quirk) or (
             obs + 1e6 * (rare == "freak obs"),
@@ -163,7 +160,7 @@ class Quirky(gym.Env):
         )
 
     def render(self):
-        return "a coin" if self.quirk == "single" else None
+        return {"single": "a coin", "floats": np.full((10, 10, 3), 0.8)}.get(self.quirk)
 
     def close(self):
         Quirky.open -= self.quirk == "single"
@@ -183,7 +180,6 @@ gym.register("Quirky-v0", Quirky)
 gym.register("Wrapped-v0", wrapped_lander)
 gym.register("Bandit-v0", Bandit)
 gym.register("Cue-v0", Cue)
-gym.register("Spell-v0", Spell)
 BANDIT, CUE = "test_iqn:Bandit-v0", "test_iqn:Cue-v0"
 
 
@@ -192,7 +188,8 @@ def train(out, *flags):
 
 
 def fly(source, *flags):
-    return play.play(play.parse_flags([str(source), *map(str, flags)]))
+    (summary,) = play.play(play.parse_flags([str(source), *map(str, flags)]))
+    return summary
 
 
 def script(name, *flags, **options):
@@ -201,20 +198,18 @@ def script(name, *flags, **options):
 
 
 def trained(steps, **settings):
-    run = iqn.Run(iqn.configure({"env": BANDIT} | settings))
-    with iqn.tuned_torch():
-        while run.steps < steps:
-            run.round()
-    return run
+    """The graph that would be exported."""
+    with tempfile.TemporaryDirectory() as out:
+        iqn.train(out, **{"env": BANDIT, "steps": steps, "eval_episodes": 0} | settings)
+        state = checkpoint(Path(out))
+    return export_onnx.rebuild(state, iqn.Spaces(*state["spaces"]))
 
 
 def learned(steps, **settings):
     """(action, q, quantiles) at the start of an episode, after training."""
-    run = trained(steps, **settings)
-    obs = iqn.Episode(run.envs.envs[0], 0).obs
-    with torch.no_grad():
-        graph = export_onnx.Graph(run.policy(), run.envs.spaces, 32)
-        return [output[0].numpy() for output in graph(torch.tensor(obs[None]).float())]
+    graph = trained(steps, **settings)
+    obs, _ = iqn.make_env(graph.agent.config.env, graph.agent.config.env_kwargs).reset(seed=0)
+    return [output[0].numpy() for output in graph(torch.tensor(obs[None]))]
 
 
 def checkpoint(run):
@@ -233,7 +228,7 @@ def contents(folder):
 def assert_same_run(one, other):
     a, b = checkpoint(one), checkpoint(other)
     torch.testing.assert_close(a["agent"]["optimiser"]["state"], b["agent"]["optimiser"]["state"], rtol=0, atol=0)
-    for part in "online", "target", "average", "units":
+    for part in "online", "target", "average", "normaliser", "centre":
         torch.testing.assert_close(a["agent"][part], b["agent"][part], rtol=0, atol=0)
     assert log(one) == log(other) != []
 
@@ -270,7 +265,7 @@ def lander(tmp_path_factory):
 )
 def test_loss_by_hand(levels, kappa, expected):
     predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
-    assert iqn.quantile_huber_loss(predictions, targets, torch.tensor(levels), kappa).sum() == pytest.approx(expected)
+    assert iqn.quantile_huber_loss(predictions, targets, torch.tensor(levels), kappa) == pytest.approx(expected / 2)
 
 
 @pytest.mark.parametrize("kappa", [0, 0.3, 2])
@@ -281,24 +276,29 @@ def test_loss_against_a_plain_loop(kappa):
         delta = float(targets[j, row] - predictions[i, row])
         huber = delta**2 / 2 / kappa if abs(delta) < kappa else abs(delta) - kappa / 2
         total += abs(float(levels[i]) - (delta < 0)) * huber
-    assert iqn.quantile_huber_loss(predictions, targets, levels, kappa).sum() == pytest.approx(total / 35, rel=1e-5)
+    assert iqn.quantile_huber_loss(predictions, targets, levels, kappa) == pytest.approx(total / 105, rel=1e-5)
 
 
-def test_the_total_loss_weighs_the_tails_and_adds_the_mean():
-    """The levels' own losses are 14/15 and 16/15, each weighs √(4/3), and the means are both 1 until the shift."""
-    agent = iqn.Agent(iqn.Spaces(1, 2, 0), iqn.Config(levels=2, mean_weight=0.5))
+def test_the_total_loss_adds_the_means_error():
+    """The two fractions' own losses are 14/15 and 16/15, and the means are both 1 until the shift."""
+    config, taus = iqn.Config(levels=2, mean_weight=0.5, kappa=0), torch.tensor([0.2, 0.7])
     predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
-    levels, weight = torch.tensor([0.2, 0.7]), math.sqrt(4 / 3)
-    assert iqn.total_loss(agent, predictions, targets, levels, 0) == pytest.approx(2 * weight)
-    shifted = iqn.total_loss(agent, torch.zeros(2, 1), torch.full((1, 1), 3.0), levels, 0)
-    assert shifted == pytest.approx(3 * 0.9 * weight + 0.5 * 2 * 9)
+    assert iqn.total_loss(predictions, targets, taus, config) == pytest.approx(2)
+    shifted = iqn.total_loss(torch.zeros(2, 1), torch.full((1, 1), 3.0), taus, config)
+    assert shifted == pytest.approx(3 * 0.9 + 0.5 * 2 * 9)
+
+
+def test_ddqn_weighs_both_sides_alike():
+    config, taus = iqn.Config(algo="ddqn", levels=2, mean_weight=0, kappa=1), torch.tensor([0.2, 0.7])
+    for target in -3.0, 3.0:
+        assert iqn.total_loss(torch.zeros(1, 1), torch.full((1, 1), target), taus, config) == 2.5
 
 
 def test_network_is_the_papers_formula():
     network = iqn.Network(iqn.Spaces(3, 2, 0), iqn.Config(hidden=5, cosines=4))
     torch.nn.init.normal_(network.head)
     features, actions, levels = torch.randn(3, 5), torch.tensor([1, 0, 1]), torch.tensor([0.1, 0.8])
-    quantiles = network.quantiles(features, actions, levels)
+    quantiles = network(features, actions, levels)
     for k, row in itertools.product(range(2), range(3)):
         phi = network.embedding(torch.tensor([math.cos(math.pi * i * levels[k]) for i in range(4)])).relu()
         torch.testing.assert_close(quantiles[k, row], network.head[actions[row]] @ (features[row] * phi))
@@ -307,7 +307,6 @@ def test_network_is_the_papers_formula():
 @pytest.mark.parametrize(
     ("risk", "levels", "expected"),
     [
-        ("neutral", [0.3], [0.3]),
         ("cvar:0.25", [0.2, 1], [0.05, 0.25]),
         ("wang:-1", [0.5, 0.841345], [0.158655, 0.5]),  # the normal table at -1, 0 and 1
         ("wang:2", [0.158655], [0.841345]),
@@ -317,18 +316,32 @@ def test_network_is_the_papers_formula():
     ],
 )
 def test_risk_measures_by_hand(risk, levels, expected):
-    assert iqn.distort(risk, torch.tensor(levels)).tolist() == pytest.approx(expected, abs=1e-5)
+    name, eta = risk.split(":")
+    assert iqn.DISTORTIONS[name](torch.tensor(levels), float(eta)).tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_every_allowed_distortion_keeps_the_order_of_the_fractions():
+    taus = torch.linspace(0.001, 0.999, 500, dtype=torch.float64)
+    for names, ends in iqn.RANGES.items():
+        for name, eta in itertools.product(iqn.DISTORTIONS.keys() & names.split(), ends):
+            assert (iqn.DISTORTIONS[name](taus, eta).diff() >= 0).all(), (name, eta)
+
+
+@pytest.mark.parametrize(("tolerance", "expected"), [(1e-3, 0), (4 / math.log(3), 4 * math.log(1.5, 3)), (500, 2)])
+def test_the_entropic_measure_by_hand(tolerance, expected):
+    """A coin for 0 or 4. In the middle case the mean of exp(-Z / T) is (1 + 1/3) / 2."""
+    assert iqn.entropic(torch.tensor([0.0, 4.0]), tolerance) == pytest.approx(expected, abs=0.005)
 
 
 def test_n_step_returns_across_termination_truncation_and_the_wrap():
     """Two environments, ten steps each, in a ring of 13. The first pays 1, 2, 3...; the second always pays 100."""
-    replay = iqn.Replay(iqn.Spaces(1, 10, 0), iqn.Config(num_envs=2, round_ticks=1, buffer_size=13))
+    replay = iqn.Replay(iqn.Spaces(1, 10, 0), iqn.Config(num_envs=2, buffer_size=13, n_step=3, recency=1))
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
         next_obs = np.where(ends[:, None], obs + 0.5, obs + [[1], [-1]])
-        strayed = np.array([False, t == 9])
-        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), next_obs, terminated, ends, strayed))
+        non_greedy = np.array([False, t == 9])
+        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), next_obs, terminated, ends, non_greedy))
     expected = {  # start: obs, rewards, next obs, discount
         8: (4, 5 + 3 + 1.75, 7, 0.125),
         12: (6, 7 + 4 + 2.25, 8.5, 0.125),  # over the wrap, and truncated, so it bootstraps from the last observation
@@ -337,13 +350,14 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
         9: (-4, 150, -6, 0),  # terminated
         11: (-5, 100, -6, 0),
         13: (-6, 175, -9, 0.125),
-        15: (-7, 150, -9, 0.25),  # cut before the step that strayed
+        15: (-7, 150, -9, 0.25),  # cut before the non-greedy step
         19: (-9, 100, -10, 0.5),  # which itself counts
     }
-    obs, _, rewards, next_obs, discounts = replay.n_step(np.array(list(expected)), n=3, gamma=0.5)
-    assert list(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True)) == list(expected.values())
-    drawn = replay.sample(5000, 3, 0.5, np.random.default_rng(0))[0]
-    assert set(drawn[:, 0].tolist()) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
+    obs, _, rewards, next_obs, discounts = replay.sample(500, 0.5, (0, 100), np.random.default_rng(0))
+    drawn = set(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True))
+    assert len(drawn) == 13 and drawn >= set(expected.values())
+    assert set(obs[:, 0]) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
+    assert replay.sample(500, 0.5, (0, 20), np.random.default_rng(0)).reward.max() == 35  # each is clipped, not the sum
 
 
 def two_action_agent(**settings):
@@ -359,74 +373,80 @@ def two_action_agent(**settings):
 NEXT = iqn.Batch(None, None, torch.tensor([10.0]), torch.ones(1, 2), torch.tensor([0.5]))
 
 
-@pytest.mark.parametrize(("risk", "expected"), [("neutral", [10, 12]), ("cvar:0.5", [10.5, 10.5])])
+@pytest.mark.parametrize(
+    ("risk", "expected"),
+    [("neutral", [10, 12]), ("cvar:0.5", [10.5, 10.5]), ("entropic:1", [10.5, 10.5]), ("entropic:1e15", [10, 12])],
+)
 def test_the_risk_measure_picks_the_targets_action(risk, expected):
     targets = iqn.make_targets(two_action_agent(risk=risk), NEXT, torch.tensor([0.25, 0.75]))
     assert targets[:, 0].tolist() == expected
 
 
-@pytest.mark.parametrize("algo", ["iqn", "ddqn"])
-def test_one_network_chooses_and_the_other_values(algo):
+@pytest.mark.parametrize(("algo", "expected"), [("iqn", 11), ("ddqn", 10.5)])
+def test_in_ddqn_one_network_chooses_and_the_other_values(algo, expected):
     agent = two_action_agent(algo=algo)
     agent.online.head.data[0, 0] = 50
-    assert iqn.make_targets(agent, NEXT, torch.tensor([0.5])).item() == 10.5
+    assert iqn.make_targets(agent, NEXT, torch.tensor([0.5])).item() == expected
 
 
-def test_schedules_by_hand():
-    config = iqn.Config(kappa=1, kappa_steps=100, lr=1, lr_steps=200, epsilon=0.1, epsilon_steps=1000)
-    np.testing.assert_allclose([iqn.schedules(config, n) for n in (50, 400, 10**6)], [(10, 1), (2.5, 0.5), (1, 0.2)])
-    explorer = iqn.Explorer(iqn.Spaces(1, 2, 0), config)
-    for explorer.rewarded_steps, expected in (0, 1), (250, 0.75), (5000, 0.1):
-        assert explorer.epsilon() == expected
+def test_the_learning_rate_and_the_updates_fall_as_one_over_the_steps(tmp_path):
+    settings = dict(env=BANDIT, warmup_steps=0, lr=0.01, lr_steps=128, round_updates=12, eval_episodes=0)
+    for steps, lr, updates in (128, 0.01, 12), (256, 0.005, 12 + 6):
+        iqn.train(tmp_path, resume=True, steps=steps, **settings)
+        optimiser = checkpoint(tmp_path)["agent"]["optimiser"]
+        assert (optimiser["param_groups"][0]["lr"], optimiser["state"][0]["step"]) == (lr, updates)
 
 
-def test_the_horizon_grows_slowly_while_stuck_and_the_export_names_it(tmp_path):
-    config = iqn.Config(gamma=0.99, gamma_steps=1000)
-    assert [iqn.discount(config, n) for n in (10, 500, 5000)] == pytest.approx([0.95, 0.98, 0.99])
-    assert iqn.discount(iqn.Config(gamma=0.5), 10) == 0.5
-    for game, horizon in ("gamble", 128), ("endless", 32):  # of 256, after half or an eighth of the steps
-        kwargs = {"game": game, "max_episode_steps": 5}
-        settings = dict(steps=256, warmup_steps=0, gamma=1 - 1 / 256, gamma_steps=512)
-        iqn.train(tmp_path / game, env=BANDIT, env_kwargs=kwargs, **settings)
-        assert play.Policy(export_onnx.export(tmp_path / game)).gamma == pytest.approx(1 - 1 / horizon)
+def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
+    agent = two_action_agent(gamma=0.99, gamma_steps=1000)
+    for agent.experience, expected in (10, iqn.FIRST_GAMMA), (500, 0.98), (5000, 0.99):
+        assert agent.gamma() == pytest.approx(expected)
+    assert (two_action_agent(gamma=0.5).gamma(), two_action_agent(gamma=1).gamma()) == (0.5, 1)
+    iqn.train(tmp_path, env=BANDIT, steps=256, warmup_steps=0, gamma=1 - 1 / 256, gamma_steps=512)
+    assert play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / 128)
 
 
-def test_only_a_stuck_environment_explores_boldly_and_that_fades():
-    config = iqn.Config(epsilon=0, first_epsilon=0)
-    explorer, rng = iqn.Explorer(iqn.Spaces(1, 1000, 0), config), np.random.default_rng(0)
-    explorer.rewarded_steps = 10**6
-    for episodes, total, terminated, stuck in [
-        (1, -200, False, True),
-        (1, 50, True, True),
-        (22, 50, True, False),  # 0.9 ** 22 is under a tenth
-        (1, 60, False, False),
-        (1, 40, False, True),
-    ]:
-        for _ in range(episodes):
-            explorer.review(0, total, terminated, rng)
-        actions = np.array([explorer.choose(0, -1, rng) for _ in range(3000)])
-        held = (actions[1:] == actions[:-1]) & (actions[1:] != -1)
-        assert (held.sum() > 30) == (actions != -1).any() == stuck
-        assert explorer.choose(1, -1, rng) == -1
+def test_a_random_action_is_held_for_a_zipf_number_of_steps():
+    """Zipf's law with a power of 2 gives one step with chance 6 / π², and two with a quarter of that."""
+    episode, rng = iqn.Episode(iqn.make_env("bench.tasks:Wide-v0", {}), 0), np.random.default_rng(0)
+    for _ in range(30_000):
+        episode.actions.append(episode.explore(-1, 1, rng))
+    runs = np.array([len(list(run)) for _, run in itertools.groupby(episode.actions)])
+    assert [(runs == 1).mean(), (runs == 2).mean()] == pytest.approx([0.608, 0.152], abs=0.025)
+    episode.hold = 0
+    assert {episode.explore(-1, 0, rng) for _ in range(100)} == {-1}
 
 
-@pytest.mark.parametrize(("game", "limit", "share"), [("endless", 5, 1), ("endless", -1, 1), ("unseeded", 5, 0)])
-def test_an_environment_without_endings_is_stuck_unless_its_rewards_keep_changing(game, limit, share):
-    assert trained(2500, env_kwargs={"game": game, "max_episode_steps": limit}).explorer.stuck_share() == share
+@pytest.mark.parametrize("num_envs", [1, 16])
+def test_the_logs_epsilon_is_each_episodes_own_and_some_are_wholly_greedy(num_envs, tmp_path):
+    """The coin is soon learned, so a greedy episode earns all 5. Every episode times out, which keeps ε up."""
+    settings = dict(env=QUIRKY, env_kwargs={"length": 0, "max_episode_steps": 5}, gamma=0.5)
+    rows = iqn.train(tmp_path, steps=8000, num_envs=num_envs, round_ticks=128 // num_envs, **settings).log
+    assert set(rows["epsilon"][:90]) == {1}  # before the first update
+    late = rows[-800:]
+    assert set(late["epsilon"].round(6)) == {rung for rung in iqn.LADDER}
+    greedy = late["epsilon"] == 0
+    assert greedy.mean() == pytest.approx(0.25, abs=0.01) and set(late["return"][greedy]) == {5}
+    assert late["return"][late["epsilon"] > 0.3].mean() < 4.2
 
 
-def test_some_episodes_begin_with_one_random_action():
-    run = trained(13_000, env="bench.tasks:Routes-v0", epsilon=0, epsilon_steps=1, first_epsilon=0.5)
-    strayed, at_start = run.replay.strayed[2000:13_000], run.replay.obs[2000:13_000, 0]
-    assert strayed[at_start].mean() == pytest.approx(0.25, abs=0.05) and not strayed[~at_start].any()
+def test_the_curve_follows_the_greedy_episodes(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": 0, "max_episode_steps": 5}, gamma=0.5, steps=8000)
+    every, greedy = figures[0].axes[0].lines
+    assert set(greedy.get_ydata()[-20:]) == {5} and every.get_ydata()[-500:].mean() < 4.9
 
 
-def test_a_new_reward_unit_changes_no_prediction():
+def test_a_new_unit_changes_no_prediction(monkeypatch):
     agent, obs = trained(1000).agent, torch.ones(1, 1)
-    before, unit = agent.policy(agent.average)(obs), agent.units.reward
+    before, unit = agent.predict(obs), agent.normaliser.unit
+    monkeypatch.setattr(iqn, "CENTRE_RATE", 0)
     targets = agent.rescale(torch.full((2, 2), 500.0))
-    assert agent.units.reward > 2 * unit and targets[0, 0] * agent.units.reward == pytest.approx(500 * unit)
-    torch.testing.assert_close(agent.policy(agent.average)(obs), before)
+    assert agent.normaliser.unit > 2 * unit and targets[0, 0] * agent.normaliser.unit == pytest.approx(500 * unit)
+    torch.testing.assert_close(agent.predict(obs), before)
 
 
 @pytest.mark.parametrize(("recency", "share"), [(1, 0.25), (2, 0.5)])
@@ -434,33 +454,15 @@ def test_replay_favours_the_newest_quarter(recency, share):
     replay = iqn.Replay(iqn.Spaces(1, 2, 0), iqn.Config(recency=recency))
     obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
     replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
-    drawn = replay.sample(20_000, 1, 1, np.random.default_rng(0)).obs
-    assert (drawn >= 300).float().mean() == pytest.approx(share, abs=0.01)
+    drawn = replay.sample(20_000, 1, (0, 0), np.random.default_rng(0)).obs
+    assert (drawn >= 300).mean() == pytest.approx(share, abs=0.01)
 
 
-def test_each_slice_holds_one_random_level():
-    agent, rng = two_action_agent(), np.random.default_rng(0)
-    slices = torch.stack([8 * agent.draw_levels(8, rng) for _ in range(500)])
+def test_each_slice_holds_one_random_fraction():
+    agent = two_action_agent()
+    slices = torch.stack([8 * agent.draw_taus(8) for _ in range(500)])
     assert (slices.floor() == torch.arange(8)).all()
     assert slices.frac().std() == pytest.approx(12**-0.5, abs=0.01)
-
-
-@pytest.mark.parametrize("algo", ["iqn", "ddqn"])
-def test_a_round_leaves_no_tensor_on_the_cpu(algo, monkeypatch):
-    """The meta device has no values, so neither a list of actions nor fused Adam. Mixing it with the CPU fails."""
-
-    class OneDevice(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            assert len({arg.device for arg in args if torch.is_tensor(arg) and arg.ndim}) <= 1, function
-            if function is torch.Tensor.item and args[0].is_meta:
-                return 1.0
-            return [0] * len(args[0]) if function is torch.Tensor.tolist else function(*args, **kwargs or {})
-
-    run = iqn.Run(iqn.Config(env=BANDIT, algo=algo, device="meta", warmup_steps=0, gamma_steps=0))
-    run.agent.optimiser.param_groups[0]["fused"] = False
-    with OneDevice():
-        iqn.train_round(run.agent, run.explorer, run.envs, run.replay, run.rng)
-    assert all(weight.grad.is_meta for weight in run.agent.online.parameters())
 
 
 def test_a_skewed_distribution_is_recovered_with_its_tails():
@@ -471,7 +473,10 @@ def test_a_skewed_distribution_is_recovered_with_its_tails():
 
 @pytest.mark.parametrize("algo", ["iqn", "ddqn"])
 def test_a_time_limit_is_no_ending(algo):
-    action, q, _ = learned(20_000, algo=algo, gamma=0.9, env_kwargs={"game": "endless", "max_episode_steps": 5})
+    """Each step pays 1 on average, for ever."""
+    random.seed(0)
+    np.random.seed(0)
+    action, q, _ = learned(20_000, algo=algo, gamma=0.9, env_kwargs={"game": "unseeded", "max_episode_steps": 5})
     assert q[action] == pytest.approx(10, abs=0.3)
 
 
@@ -491,21 +496,53 @@ def test_caution_works_across_steps(risk, route):
     assert learned(80_000, env="bench.tasks:Routes-v0", risk=risk)[0] == route
 
 
-def test_the_lower_tail_holds_bad_luck_that_lasts():
-    """One episode in ten returns -24. Were each step's luck fresh, the lowest quantile would be about -6."""
-    settings = dict(env="test_iqn:Spell-v0", gamma=1, gamma_steps=0)
-    assert learned(30_000, **settings)[2][0, 0] < -18
-    assert learned(30_000, tail_n_step=0, **settings)[2][0, 0] > -15
+@pytest.mark.parametrize(("tolerance", "choice", "score"), [(6, 1, 33.45), (0.5, 0, 20)])
+def test_the_entropic_measure_holds_over_a_whole_episode(tolerance, choice, score):
+    """At T = 6 a coin is worth -6 log((1 + exp(-2/3)) / 2) = 1.673 against the sure 1, and at T = 0.5 only 0.35."""
+    graph = trained(60_000, env="bench.tasks:Bets-v0", gamma=1, risk=f"entropic:{tolerance}")
+    actions, q, _ = graph(torch.arange(20.0)[:, None])
+    assert set(actions.tolist()) == {choice} and q[0].max() == pytest.approx(score, rel=0.07)
 
 
 def test_the_distribution_on_the_frozen_lake_is_true():
-    result = scoring.measure({"env": "FrozenLake-v1"}, seed=0, episodes=0)
+    result = scoring.measure({"env": "FrozenLake-v1"}, seed=0, forecast=True)
     assert result["score"] > 0.73 and result["forecast_error"] < 0.25 and result["q_error"] < 0.05
 
 
-def test_values_do_not_run_away():
+def test_the_distribution_is_true_on_a_task_that_never_ends():
+    result = scoring.measure({"env": "bench.tasks:Shop-v0"}, seed=0, forecast=True)
+    assert result["forecast_error"] < 0.4 and result["q_error"] < 0.03
+
+
+def test_a_constant_on_every_reward_of_an_endless_task_changes_only_the_values():
+    plain, raised = (trained(3000, env="bench.tasks:Shop-v0", env_kwargs={"bonus": bonus}) for bonus in (0, 100))
+    stocks = torch.arange(25.0)[:, None]
+    assert torch.equal(plain(stocks)[0], raised(stocks)[0])
+    torch.testing.assert_close(raised(stocks)[2] - 100 / (1 - plain.agent.gamma()), plain(stocks)[2], rtol=0, atol=0.05)
+
+
+def test_a_rare_but_real_observation_keeps_its_size():
+    actions, _, _ = trained(80_000, env="bench.tasks:Offer-v0")(torch.tensor([[0], [55], [68], [82], [95]]))
+    assert actions.tolist() == [0, 0, 0, 1, 1]
+
+
+def test_faint_and_sparse_rewards_are_learned_like_any_others():
+    plain, faint = (trained(3000, env=env)(torch.eye(16))[2] for env in ("FrozenLake-v1", "bench.tasks:FaintLake-v0"))
+    assert plain.max() > 0.1
+    torch.testing.assert_close(1e6 * faint, plain, rtol=0, atol=0.01)
+
+
+def test_values_do_not_run_away(tmp_path):
     """Every reward on the mountain is -1."""
-    assert trained(60_000, env="MountainCar-v0").rows()["predicted"].max() < 0
+    assert np.nanmax(iqn.train(tmp_path, env="MountainCar-v0", steps=60_000).log["predicted"]) < 0
+
+
+def test_the_true_quantiles_of_a_coin_at_every_step():
+    """With a discount of a half, tosses for 0 or 1 are the binary digits of a number that is uniform from 0 to 2."""
+    env = Bandit()
+    env.P, env.initial_state_distrib = {0: {0: [(0.5, 0, 0, False), (0.5, 0, 1, False)]}}, np.ones(1)
+    returns = exact.Table(env, 1).returns(np.zeros(1, int), 0.5, 30)
+    assert np.quantile(returns, [0.1, 0.3, 0.8]) == pytest.approx([0.2, 0.6, 1.6], abs=0.04)
 
 
 def test_the_exact_scores_match_the_textbooks():
@@ -524,8 +561,8 @@ def test_the_exact_scores_match_the_textbooks():
 
 @pytest.mark.parametrize("quirk", ["freak reward", "freak obs", "still"])
 def test_a_freak_value_or_a_feature_that_hardly_moved_does_no_harm(quirk):
-    run = trained(12_000, env=QUIRKY, env_kwargs={"quirk": quirk, "length": 1})
-    q = run.policy()(torch.tensor([[0, 0.01], [1, -0.01]])).detach()
+    graph = trained(12_000, env=QUIRKY, env_kwargs={"quirk": quirk, "length": 1})
+    _, q, _ = graph(torch.tensor([[0, 0.01], [1, -0.01]]))
     np.testing.assert_allclose(q, np.eye(2), atol=0.3)
 
 
@@ -536,11 +573,13 @@ def test_reward_units_do_not_matter(unit):
     np.testing.assert_allclose(scaled[2] / unit, plain[2], atol=1e-3)
 
 
-def test_exploration_stays_random_until_a_reward_is_seen():
-    assert set(trained(3000, env_kwargs={"game": "silent"}).rows()["epsilon"]) == {1}
+@pytest.mark.parametrize(("game", "steps"), [("silent", 3000), ("endless", 3000), ("gamble", 300)])
+def test_until_there_is_something_to_learn_it_acts_at_random_and_says_so(game, steps, tmp_path, capsys):
+    rows = iqn.train(tmp_path, env=BANDIT, env_kwargs={"game": game, "max_episode_steps": 5}, steps=steps).log
+    assert set(rows["epsilon"]) == {1} and "no update was made" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("kind", ["float64", "tiny", "discrete", "tuple", "dict"])
+@pytest.mark.parametrize("kind", ["float64", "tiny", "discrete", "tuple", "dict", "text"])
 def test_any_observation_and_an_action_offset(kind, tmp_path):
     train(tmp_path, "--env", CUE, "--env-kwargs", f"kind={kind}", "--steps", 600)
     train(tmp_path, "--resume", "--steps", 3000)
@@ -566,6 +605,14 @@ def test_stop_at_saves_the_policy_that_passed(tmp_path):
     assert fly(tmp_path, "--episodes", 100, "--seed", iqn.TRIAL_SEED)["mean"] >= 150
 
 
+def test_stop_at_gives_up_on_a_greedy_episode_that_never_ends(tmp_path):
+    """Only a random action ends an episode here, and the policy soon learns to go on."""
+    settings = dict(env=QUIRKY, env_kwargs={"quirk": "until wrong", "max_episode_steps": -1}, eval_episodes=0)
+    iqn.train(tmp_path, steps=2000, **settings)
+    iqn.train(tmp_path, resume=True, steps=2100, stop_at=1)
+    assert checkpoint(tmp_path)["step"] == 2176 and checkpoint(tmp_path)["tested_step"] == 2048
+
+
 def test_the_log_holds_the_loss_and_the_predicted_return(tmp_path):
     rows = iqn.train(tmp_path, env=BANDIT, env_kwargs={"game": "skewed", "unit": 50}, steps=4000).log
     assert rows["predicted"][-1000:].mean() == pytest.approx(50, rel=0.15) and rows["loss"][-1] > 0
@@ -573,65 +620,48 @@ def test_the_log_holds_the_loss_and_the_predicted_return(tmp_path):
 
 
 def test_the_default_budget_is_in_steps():
-    assert (iqn.configure({}).steps, iqn.configure({}).episodes) == (250_000, None)
-    assert iqn.configure({"episodes": 1000}).steps is None
+    assert (iqn.Config().steps, iqn.Config().episodes) == (250_000, None)
+    assert iqn.configure({"episodes": 1000}, {}).steps is None
 
 
-def test_every_ablation_changes_something():
-    source = (ROOT / "iqn.py").read_text(encoding="utf-8")
-    for removal in ablate.REMOVALS.values():
-        assert source.count(removal.old) == 1 if removal.old else iqn.configure(removal.settings) != iqn.Config()
+def test_every_ablation_changes_a_setting_or_a_constant():
+    for changes, _ in ablate.REMOVALS.values():
+        assert all(getattr(iqn if name.isupper() else iqn.Config(), name) != value for name, value in changes.items())
 
 
-# ---- The kept policy -------------------------------------------------------------------------------------------------
+# ---- The latest policy, and the best ---------------------------------------------------------------------------------
 
 
-def test_a_collapse_does_not_cost_the_policy(tmp_path, capsys, monkeypatch):
+def test_the_export_is_the_latest_policy_and_the_best_has_its_own_name(tmp_path, capsys, monkeypatch):
     healthy = iqn.train(tmp_path, env=QUIRKY, steps=12_000)
-    assert healthy.evaluation["mean"] == 5 and "worse" not in capsys.readouterr().out
+    assert healthy.evaluation["mean"] == 5 and "below" not in capsys.readouterr().out
     loss = iqn.total_loss
     with monkeypatch.context() as patch:
-        patch.setattr(iqn, "total_loss", lambda agent, z, targets, *rest: loss(agent, z, -targets, *rest))
-        collapsed = iqn.train(tmp_path, resume=True, steps=20_000, average_rate=0.1)
-    assert collapsed.evaluation["mean"] == 5 and collapsed.evaluation["step"] < 16_000
-    assert "clearly worse" in capsys.readouterr().out
-    kept, latest = export_onnx.export(tmp_path), export_onnx.export(tmp_path, latest=True)
-    assert capsys.readouterr().out.count("clearly worse") == 1
-    assert (kept.name, fly(kept)["mean"]) == ("policy.onnx", 5) and fly(latest)["mean"] < 3
-    iqn.train(tmp_path, resume=True, risk="cvar:0.5")
-    assert not checkpoint(tmp_path)["keeper"]["better"] and not checkpoint(tmp_path)["keeper"]["agent"]
+        patch.setattr(iqn, "total_loss", lambda z, targets, *rest: loss(z, -targets, *rest))
+        collapsed = iqn.train(tmp_path, resume=True, steps=22_000)
+    assert collapsed.evaluation["mean"] < 3 and "well below its best, at step 10,112" in capsys.readouterr().out
+    latest, best = export_onnx.export(tmp_path), export_onnx.export(tmp_path, best=True)
+    assert (latest.name, best.name) == ("policy.onnx", "policy-best.onnx")
+    assert fly(best)["mean"] == 5 and fly(latest)["mean"] < 3
 
 
-def test_keeping_never_alters_training(tmp_path, monkeypatch):
-    iqn.train(tmp_path / "kept", env=QUIRKY, steps=5500)
-    iqn.train(tmp_path / "kept", resume=True, steps=7000)
-    assert checkpoint(tmp_path / "kept")["keeper"]["step"] == 5120
-    monkeypatch.setattr(iqn.Keeper, "review", lambda *_: None)
-    iqn.train(tmp_path / "plain", env=QUIRKY, steps=7000)
-    assert_same_run(tmp_path / "kept", tmp_path / "plain")
-
-
-def test_policies_are_compared_under_the_risk_measure():
-    returns = [-1000.0] + [1.0] * 199
-    assert iqn.Keeper("neutral").score(returns) == pytest.approx(-4.005)
-    assert iqn.Keeper("cvar:0.5").score([0, 10, 2, 10]) == 1
-    keeper = iqn.Keeper("neutral")
-    for latest, worse in (7.5, False), (6.5, True):  # the kept mean is 10, with a standard error of 1
-        keeper.judge([6, 14] * 8, [latest] * 16)
-        assert keeper.better == worse
+def test_a_short_run_has_no_best_stretch(run):
+    with pytest.raises(iqn.UserError, match="too short"):
+        export_onnx.export(run, best=True)
 
 
 # ---- Environments as people write them -------------------------------------------------------------------------------
 
 
-def test_only_an_endless_environment_is_cut_and_that_is_said_once(tmp_path, capsys):
-    iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": 10_000}, episodes=1, num_envs=1, round_ticks=1024)
-    assert log(tmp_path)[0]["length"] == "10000"
+def test_only_an_endless_environment_is_cut_and_that_is_said(tmp_path, capsys):
+    settings = dict(env=QUIRKY, episodes=1, num_envs=1, round_ticks=1024, eval_episodes=0)
+    for length, said in (9999, 0), (0, 1):
+        rows = iqn.train(tmp_path, overwrite=True, env_kwargs={"length": length}, **settings).log
+        assert rows["length"][0] == (length or 10_000)
+        assert capsys.readouterr().out.count("cut at 10,000 steps. --env-kwargs max_episode_steps") == said
     export_onnx.export(tmp_path)
-    assert fly(tmp_path, "--episodes", 1)["terminated"] == 1 and "cut" not in capsys.readouterr().out
-    summary = fly(tmp_path, "--episodes", 2, "--env-kwargs", "length=0", "--plot", tmp_path / "plot.png")
-    assert (summary["timed_out"], summary["coverage"]) == (1, None)
-    assert capsys.readouterr().out.count("cut at 10,000 steps. --env-kwargs max_episode_steps") == 1
+    assert fly(tmp_path, "--episodes", 1)["timed_out"] == 1
+    assert fly(tmp_path, "--episodes", 1, "--env-kwargs", "length=10000")["terminated"] == 1
     assert fly(tmp_path, "--episodes", 1, "--env-kwargs", "length=10005", "max_episode_steps=-1")["terminated"] == 1
 
 
@@ -644,6 +674,9 @@ def test_one_instance_trains_stops_early_evaluates_and_records(tmp_path):
         fly(tmp_path, "--episodes", 1, "--record", tmp_path / "a.gif", "--env-kwargs", f'quirk="{quirk}"')
         with Image.open(tmp_path / "a.gif") as gif:
             assert gif.size == (440, 400)
+    fly(tmp_path, "--episodes", 1, "--record", tmp_path / "a.gif", "--env-kwargs", "quirk=floats")
+    with Image.open(tmp_path / "a.gif") as gif:
+        assert gif.convert("RGB").getpixel((200, 200)) == pytest.approx((204, 204, 204), abs=4)
 
 
 def test_the_evaluation_is_saved_resized_skipped_and_bounded(tmp_path, monkeypatch):
@@ -651,33 +684,58 @@ def test_the_evaluation_is_saved_resized_skipped_and_bounded(tmp_path, monkeypat
     assert Quirky.steps == 128
     evaluation = iqn.train(tmp_path, resume=True, eval_episodes=7).evaluation
     assert len(evaluation["returns"]) == 7 and json.loads((tmp_path / "evaluation.json").read_text()) == evaluation
+    assert evaluation["worst_5_percent"] == min(evaluation["returns"]) < evaluation["mean"]
     monkeypatch.setattr(time, "monotonic", lambda: Quirky.steps * 0.02)  # each step takes 20 ms
     assert len(iqn.train(tmp_path, resume=True, eval_episodes=None).evaluation["returns"]) == 32
+
+
+def test_an_evaluation_does_not_outlive_its_policy(run):
+    assert (run / "evaluation.json").exists()
+    train(run, "--resume", "--steps", 2000, "--eval-episodes", 0)
+    assert not (run / "evaluation.json").exists()
 
 
 @pytest.mark.parametrize(
     ("quirk", "cause"),
     [
-        ("four values", "step must return"),
-        ("array reward", "one number as the reward"),
-        ("no info", r"return \(obs, info\)"),
-        ("no seed", "must take .seed"),
-        ("late shape", "another shape"),
-        ("multi", "not MultiDiscrete. Number them"),
-        ("text", "hold text"),
+        ("four values", "expected 5, got 4"),
+        ("array reward", "The reward returned by `step()` must be a float"),
+        ("no info", "not a tuple of the form `(obs, info)`"),
+        ("no seed", "unexpected keyword argument 'seed'"),
+        ("short", "not within the observation space"),
+        ("late shape", "shape"),
+        ("multi", "must be Discrete. Number MultiDiscrete"),
+        ("text", "hold free text"),
     ],
 )
-def test_a_broken_rule_is_named(quirk, cause, tmp_path):
-    with pytest.raises(iqn.UserError, match=cause) as error:
-        iqn.train(tmp_path, env=QUIRKY, env_kwargs={"quirk": quirk})
-    assert len(str(error.value).splitlines()) <= 2
+def test_a_broken_rule_stops_the_run_and_is_named(quirk, cause, tmp_path):
+    with warnings.catch_warnings(record=True, action="always") as warned, pytest.raises(Exception) as error:
+        iqn.train(tmp_path, env=QUIRKY, env_kwargs={"quirk": quirk}, steps=1000)
+    assert cause in " ".join([str(error.value), *(str(warning.message) for warning in warned)])
+
+
+def test_fractions_declared_as_integers_are_not_cut_silently(tmp_path):
+    with pytest.warns(UserWarning, match="dtype to be int64, actual type: float32"):
+        iqn.train(tmp_path, env=QUIRKY, env_kwargs={"quirk": "fractions"}, steps=1)
+
+
+def test_actions_counted_in_bytes():
+    assert trained(3000, env=QUIRKY, env_kwargs={"quirk": "bytes"})(torch.eye(2))[0].tolist() == [1, 0]
+
+
+def test_the_commands_seed_an_environment_that_draws_from_the_global_streams(tmp_path):
+    flags = "--env", BANDIT, "--env-kwargs", "game=unseeded", "max_episode_steps=9", "--steps", 300
+    for name in "ab":
+        script("iqn.py", *flags, "--out", tmp_path / name, cwd=ROOT, check=True)
+    assert log(tmp_path / "a") == log(tmp_path / "b") != []
+    export_onnx.export(tmp_path / "a")
+    assert fly(tmp_path / "a")["returns"] == fly(tmp_path / "a")["returns"]
 
 
 def test_a_wrapped_lander_keeps_its_landings():
     policy = play.Policy(SHIPPED)
     policy.env = "Wrapped-v0"
-    env = play.open_env(policy, pictures=True)
-    assert play.is_lander(env) and next(play.watch(policy, env, range(1), [])).outcome == "landed"
+    assert play.watch(policy, play.parse_flags(["--episodes", "1"]), []).outcomes == ["landed"]
 
 
 @pytest.fixture
@@ -695,16 +753,23 @@ def test_the_recipes_for_environments(recipes):
     history = iqn.make_env("history:WindyHistory-v0", {})
     before, after = history.reset(seed=0)[0], history.step(2)[0]
     np.testing.assert_array_equal(after[8:], [*(after[:8] - before[:8]), 0, 0, 1, 0])
-    assert history.limit == math.inf and play.is_lander(history)
+    assert history.spec.max_episode_steps == 1000
+    reusing = gym.wrappers.TransformObservation(Quirky(), lambda obs: np.add(obs, 0, out=reused), None)
+    history, reused = runpy.run_path("history.py")["History"](reusing), np.zeros(2, np.float32)
+    history.reset(seed=0)
+    assert any(history.step(0)[0][2] for _ in range(20))  # the coin changes, though its array is the same one
 
     taxi = iqn.make_env("legal:LegalTaxi-v0", {})
     taxi.reset(seed=0)
     assert {taxi.step(action)[1] for action in (4, 5) * 10} == {-1}  # never the -10 of an illegal action
+    taxi = iqn.make_env("legal:LegalTaxi-v0", {"max_episode_steps": 300})
+    taxi.reset(seed=0)
+    assert [taxi.step(0)[3] for _ in range(300)].index(True) == 299  # past Taxi's own limit of 200
 
-    numbered = runpy.run_path("numbered.py")["Numbered"](Quirky("multi"))
-    assert [tuple(numbered.action(n)) for n in range(numbered.action_space.n)] == [
-        *itertools.product((0, 1), (1, 2, 3))
-    ]
+    for quirk, second in ("multi", (1, 2, 3)), ("binary", (0, 1)):
+        numbered = runpy.run_path("numbered.py")["Numbered"](Quirky(quirk))
+        combinations = [tuple(numbered.action(n)) for n in range(numbered.action_space.n)]
+        assert combinations == [*itertools.product((0, 1), second)]
 
 
 def test_the_recipe_for_other_packages(recipes):
@@ -719,7 +784,7 @@ def test_the_recipes_for_seeds_and_for_calling_the_policy(recipes):
     assert len(figure.axes[0].lines) == 3 and Path("seeds.png").exists()
     shutil.copy(SHIPPED, "policy.onnx")
     called = runpy.run_path("call.py")
-    np.testing.assert_allclose(called["q"][0], play.Policy(SHIPPED).decide(called["obs"][0]).q, rtol=1e-5)
+    assert called["action"].tolist() == [2]  # low, and falling fast: only the main engine can help
 
 
 # ---- Resuming ----------------------------------------------------------------------------------------------------
@@ -736,7 +801,7 @@ def test_a_split_run_equals_a_straight_one(tmp_path):
     assert_same_run(tmp_path / "straight", tmp_path / "split")
 
 
-def test_a_split_run_equals_a_straight_one_while_stuck(tmp_path):
+def test_a_split_run_equals_a_straight_one_across_time_limits(tmp_path):
     settings = dict(env="Taxi-v4", env_kwargs={"max_episode_steps": 20}, buffer_size=700, hidden=16, eval_episodes=0)
     iqn.train(tmp_path / "straight", steps=3000, **settings)
     for steps in 300, 1900, 3000:
@@ -759,7 +824,7 @@ def as_in_a_terminal():
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to a child")
 def test_signals_and_a_second_trainer(tmp_path):
-    out, flags = tmp_path / "a run", ["--env", "CartPole-v1", "--steps", "40000"]
+    out, flags = tmp_path / "a run", ["--env", "CartPole-v1", "--steps", "80000"]
     train(tmp_path / "straight", *flags)
     for stop in signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         command = [sys.executable, ROOT / "iqn.py", "--out", out, *flags]
@@ -771,7 +836,7 @@ def test_signals_and_a_second_trainer(tmp_path):
                 train(out, "--resume")
             time.sleep(0.2)
             process.send_signal(stop)
-            assert (f"--resume --out '{out}'" in process.stdout.read()) == (stop != signal.SIGKILL)
+            assert ("--resume continues" in process.stdout.read()) == (stop != signal.SIGKILL)
         assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
         flags = ["--resume"]
     train(out, "--resume")
@@ -795,40 +860,96 @@ def test_an_exception_in_the_environment_saves_the_run(tmp_path):
     assert iqn.train(tmp_path, resume=True).evaluation["mean"] == 5
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_failure_in_the_first_round_does_not_resume_as_another_task(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, "--env", BANDIT, "--env-kwargs", "game=broken")
+    with pytest.raises(iqn.UserError, match="no checkpoint yet"):
+        train(tmp_path, "--resume")
+    train(tmp_path, "--env", BANDIT, "--steps", 1, "--resume")
+    assert checkpoint(tmp_path)["config"]["env"] == BANDIT
+
+
+def upgrade(run):
+    return script("docs/formats/upgrade.py", run)
+
+
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_a_released_run_exports_the_same_values_and_resumes(version, tmp_path):
-    """Each folder is 1,024 steps of CartPole, and the policy that the same release exported from it."""
+    """Each folder is a short run on CartPole, and the policy that the same release exported from it."""
     run = shutil.copytree(ROOT / "docs" / "formats" / version, tmp_path / "run")
     before, old_policy, old_returns = checkpoint(run), play.Policy(run), fly(run)["returns"]
+    if version == "1":
+        original = (run / "checkpoint.pt").read_bytes()
+        for action in (lambda: train(run, "--resume")), (lambda: export_onnx.export(run)):
+            with pytest.raises(iqn.UserError, match="docs/formats/upgrade.py"):
+                action()
+        assert upgrade(run).returncode == 0 and "needs no upgrade" in upgrade(run).stderr
+        assert (run / "checkpoint-1.pt").read_bytes() == original
     export_onnx.export(run)
     obs = {"obs": np.random.default_rng(0).normal(size=(200, 4)).astype("f")}  # some far outside what it has seen
     for new, old in zip(play.Policy(run).session.run(None, obs), old_policy.session.run(None, obs), strict=True):
         np.testing.assert_allclose(new, old, atol=1e-4)
     assert fly(run)["returns"] == old_returns
-    rows = train(run, "--resume", "--steps", 2048).log
-    assert checkpoint(run)["agent"]["updates"] == before["agent"]["updates"] + 1024 // before["config"]["num_envs"]
+    steps = before["replay"]["added"] + 1024
+    rows = train(run, "--resume", "--steps", steps).log
+    after = checkpoint(run)
+    assert after["step"] == steps and not torch.equal(
+        after["agent"]["online"]["head"], before["agent"]["online"]["head"]
+    )
     assert rows["return"][: len(before["log"])].tolist() == before["log"][:, 2].tolist()
+
+
+def test_format_2_is_migrated_whole(tmp_path, capsys):
+    run = shutil.copytree(ROOT / "docs" / "formats" / "2", tmp_path / "run")
+    old = checkpoint(run)
+    train(run, "--resume", "--eval-episodes", 0)
+    new = checkpoint(run)
+    assert new["format"] == iqn.FORMAT and "fresh episodes" not in capsys.readouterr().out
+    assert new["rng"] == old["rng"] and new["replay"].pop("last_obs") == old["replay"].pop("last_obs") != {}
+    old["replay"]["non_greedy"] = old["replay"].pop("strayed")
+    torch.testing.assert_close(new["replay"], old["replay"], rtol=0, atol=0)
+    for ours, theirs in (new["agent"], old["agent"]), (new["best"]["agent"], old["keeper"]["agent"]):
+        torch.testing.assert_close(ours["optimiser"]["state"], theirs["optimiser"]["state"], rtol=0, atol=0)
+        for name in "online", "target", "average":
+            torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=0)
+    assert fly(export_onnx.export(run, best=True))["episodes"] == 10
 
 
 @pytest.mark.parametrize(("ring", "added"), [(200_000, 256), (200, 1024)])
 def test_format_1_is_migrated_whole(ring, added, tmp_path):
     old = checkpoint(ROOT / "docs" / "formats" / "1")  # its ring holds 256 rows, oldest first
-    old["config"] |= {"buffer_size": ring, "lr": np.float64(0.001)}  # that release stored NumPy's scalars
+    old["config"] |= {"buffer_size": ring, "lr": np.float64(0.001), "n_step": 1}  # that release stored NumPy's scalars
     old["replay"]["rows"][4][-20:] = False  # any ending there becomes a time limit
     old["replay"]["rows"][5][-20] = True
     columns = [column[-ring:] for column in old["replay"]["rows"]]
     old["replay"] = {"added": added, "rows": [column.roll(added % len(column), 0) for column in columns]}
     torch.save(old, tmp_path / "checkpoint.pt")
-    run = iqn.open_run(iqn.RunFolder(tmp_path), {}, resume=True, overwrite=False)
-    obs, action, reward, next_obs, terminated, _ = columns
-    batch = run.replay.n_step(np.arange(added)[-ring:], n=1, gamma=0.5)
-    torch.testing.assert_close([*batch[:3], batch.discount == 0], [obs, action, reward, terminated], rtol=0, atol=0)
-    assert torch.equal(batch.next_obs[~terminated], next_obs[~terminated])
-    new = run.state_dict()
-    assert new["envs"] == old["flights"] and new["rng"] == old["rng"] and new["config"]["lr"] == 0.001
+    with pytest.raises(iqn.UserError, match="docs/formats/upgrade.py"):
+        train(tmp_path, "--resume")
+    assert upgrade(tmp_path).returncode == 0
+    train(tmp_path, "--resume", "--steps", added, "--eval-episodes", 0)
+    new = checkpoint(tmp_path)
+    replay = iqn.unpack(iqn.Replay(iqn.Spaces(*new["spaces"]), iqn.Config(**new["config"])), new["replay"])
+    drawn = replay.sample(20_000, 1, (-9, 9), np.random.default_rng(0))
+    obs, action, reward, next_obs, terminated, _ = (column.numpy() for column in columns)
+    ours, theirs = (
+        np.unique(np.column_stack([x, a, r, then * goes_on[:, None], goes_on]), axis=0)
+        for x, a, r, then, goes_on in (drawn, (obs, action, reward, next_obs, ~terminated))
+    )
+    np.testing.assert_array_equal(ours, theirs)
+    assert [env["actions"] for env in new["envs"]] == [flight["actions"] for flight in old["flights"]]
+    assert new["rng"] == old["rng"] and new["config"]["lr"] == 0.001
     torch.testing.assert_close(new["agent"]["optimiser"]["state"], old["agent"]["adam"], rtol=0, atol=0)
     for name in "online", "target", "average":
         torch.testing.assert_close(new["agent"][name], old["agent"][name], rtol=0, atol=0)
+
+
+def test_a_stored_setting_that_this_code_does_not_know_is_no_damage(run):
+    state = checkpoint(run)
+    state["config"]["my_own_flag"] = 3
+    torch.save(state, run / "checkpoint.pt")
+    export_onnx.export(run)
+    assert train(run, "--resume", "--steps", 2000).evaluation["step"] == 2048
 
 
 def test_a_full_disk_leaves_the_run_whole(run, monkeypatch):
@@ -838,10 +959,10 @@ def test_a_full_disk_leaves_the_run_whole(run, monkeypatch):
 
     before = contents(run)
     monkeypatch.setattr(torch, "save", fail)
-    for flag, place in ("--resume", run), ("--overwrite", run / "before-overwrite"):
+    for flag in "--resume", "--overwrite":
         with pytest.raises(iqn.UserError, match="No space left"):
             train(run, flag, "--env", "CartPole-v1", "--steps", 2000)
-        assert contents(place) == before
+        assert contents(next(run.glob("before-overwrite*"), run)) == before
 
 
 def test_files_held_open_on_windows_cost_neither_checkpoint_nor_evaluation(run, monkeypatch, capsys):
@@ -853,13 +974,13 @@ def test_files_held_open_on_windows_cost_neither_checkpoint_nor_evaluation(run, 
     monkeypatch.setattr(Path, "replace", replace)
     train(run, "--resume", "--steps", 2048)
     assert checkpoint(run)["replay"]["added"] == json.loads((run / "evaluation.json").read_text())["step"] == 2048
-    assert capsys.readouterr().out.count("Access is denied") == 2
+    assert capsys.readouterr().out.count("warning: Cannot write") >= 2
 
 
 def test_resume_refuses_a_run_without_its_checkpoint(run):
     (run / "checkpoint.pt").unlink()
     before = contents(run)
-    with pytest.raises(iqn.UserError, match="no checkpoint"):
+    with pytest.raises(iqn.UserError, match="checkpoint.pt is missing"):
         train(run, "--resume")
     assert contents(run) == before
 
@@ -868,7 +989,7 @@ def test_a_new_learning_rate_takes_effect(run):
     before = checkpoint(run)["agent"]
     train(run, "--resume", "--steps", 2000, "--lr", 1e-8)
     after = checkpoint(run)["agent"]
-    assert after["updates"] > before["updates"]
+    assert after["rounds"] > before["rounds"]
     torch.testing.assert_close(after["online"]["trunk.0.weight"], before["online"]["trunk.0.weight"], rtol=0, atol=1e-5)
 
 
@@ -876,20 +997,20 @@ def test_a_new_learning_rate_takes_effect(run):
     "flags", [("--env", "Acrobot-v1"), ("--hidden", 64), ("--seed", 1), ("--algo", "ddqn"), ("--env-kwargs", "a=1")]
 )
 def test_a_fixed_setting_is_refused_by_name(run, flags):
-    with pytest.raises(iqn.UserError, match=f"{flags[0]} is fixed"):
+    with pytest.raises(iqn.UserError, match=f"{flags[0][2:].replace('-', '_')} is fixed"):
         train(run, "--resume", *flags)
 
 
 def test_an_environment_that_does_not_replay_still_resumes(tmp_path, capsys):
     train(tmp_path, "--resume", "--env", BANDIT, "--env-kwargs", "game=unseeded", "max_episode_steps=9", "--steps", 128)
-    assert "from scratch" in capsys.readouterr().out
+    assert "from step 0" in capsys.readouterr().out
     train(tmp_path, "--resume", "--steps", 600)
     assert "fresh episodes" in capsys.readouterr().out
     assert checkpoint(tmp_path)["replay"]["ended"][112:128].all()
 
 
-def test_overwrite_moves_only_our_files_aside_and_only_for_a_valid_run(run):
-    ours, aside = contents(run), run / "before-overwrite"
+def test_overwrite_sets_only_our_files_aside_and_never_deletes_a_run(run):
+    ours = contents(run)
     (run / "notes.txt").write_text("mine")
     for flags in (), ("--overwrite", "--env", "Nope-v0"):
         with pytest.raises(iqn.UserError):
@@ -899,23 +1020,42 @@ def test_overwrite_moves_only_our_files_aside_and_only_for_a_valid_run(run):
         with pytest.raises(ZeroDivisionError):
             train(run, "--overwrite", "--env", BANDIT, "--env-kwargs", "game=broken")
     train(run, "--overwrite", "--env", BANDIT, "--steps", 1)
-    assert contents(aside) == ours and set(contents(run)) == {"notes.txt", *ours} - {"policy.onnx"}
+    second = contents(run)
+    assert set(second) == {"notes.txt", *ours} - {"policy.onnx"}
     train(run, "--overwrite", "--env", "CartPole-v1", "--steps", 1)
-    assert checkpoint(aside)["config"]["env"] == BANDIT and "policy.onnx" not in contents(aside)
+    del second["notes.txt"]
+    assert sorted(map(contents, run.glob("before-overwrite-*")), key=len) == [second, ours]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="stands in for a GPU")
-def test_a_checkpoint_marked_as_cuda_resumes_and_exports_on_a_cpu(run, monkeypatch):
-    state = checkpoint(run)
-    state["config"]["device"] = "cuda"
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
-        torch.save(state, run / "checkpoint.pt")
-    with pytest.raises(RuntimeError, match="CUDA"):
-        checkpoint(run)
-    export_onnx.export(run)
-    train(run, "--resume", "--steps", 2000)
-    assert checkpoint(run)["replay"]["added"] == 2048
+@pytest.mark.parametrize("flags", ["--algo iqn", "--algo ddqn", "--risk cvar:0.5", "--risk entropic:5"])
+def test_a_run_moves_between_the_cpu_and_a_simulated_gpu(flags, tmp_path, capsys):
+    flags = "--env", "CartPole-v1", "--eval-episodes", 2, "--resume", *flags.split()
+    train(tmp_path / "straight", *flags, "--steps", 2000)
+    for device, steps in ("cuda", 700), ("cpu", 1000), ("cuda", 1500):
+        with SecondDevice() if device == "cuda" else nullcontext():
+            train(tmp_path / "moved", *flags, "--steps", steps, "--device", device)
+    with pytest.raises(RuntimeError, match="CUDA"):  # so its tensors really are marked as the GPU's
+        checkpoint(tmp_path / "moved")
+    export_onnx.export(tmp_path / "moved")
+    train(tmp_path / "moved", "--resume", "--steps", 2000)
+    assert "no usable cuda" in capsys.readouterr().out
+    assert_same_run(tmp_path / "straight", tmp_path / "moved")
+
+
+def test_the_simulated_gpu_refuses_what_a_real_one_does():
+    with SecondDevice():
+        there = torch.ones(2, device="cuda") * 2
+        for mistake in (lambda: there + torch.ones(2)), there.numpy, (lambda: np.asarray(there[:1])):
+            with pytest.raises(RuntimeError, match="device"):
+                mistake()
+        assert (there.cpu() + torch.ones(2)).tolist() == [3, 3]
+
+
+def test_a_cpu_run_leaves_the_gpu_alone(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda: pytest.fail("it woke the GPU"))
+    assert trained(700).agent.rounds
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -949,6 +1089,13 @@ def test_python_calls_leave_the_caller_as_it_was(threaded, tmp_path):
     assert result.log["return"].tolist() == [float(row["return"]) for row in log(tmp_path)]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_trains_where_the_caller_has_turned_gradients_off(mode, tmp_path):
+    with mode():
+        assert iqn.train(tmp_path, env=QUIRKY, steps=2000).evaluation["mean"] == 5
+        assert not torch.is_grad_enabled()
+
+
 def test_numpy_scalars_work_as_settings(tmp_path):
     settings = dict(lr=np.logspace(-3, -2, 3)[0], seed=np.int64(3), gamma=np.float32(0.5), env=np.str_(BANDIT))
     iqn.train(tmp_path, steps=np.float64(128), env_kwargs={"unit": np.int8(2)}, **settings)
@@ -960,15 +1107,14 @@ def test_numpy_scalars_work_as_settings(tmp_path):
     "settings", [{"env_kwargs": {"a": Path()}}, {"env_kwargs": {"a": {1: 2}}}, {"lr": "1"}, {"env": Bandit}, {"rl": 1}]
 )
 def test_a_setting_that_cannot_be_stored_is_refused_before_training(settings, tmp_path):
-    with pytest.raises(iqn.UserError, match=next(iter(settings)).replace("_", "-")):
+    with pytest.raises(iqn.UserError, match=next(iter(settings))):
         iqn.train(tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
 
 
-def test_config_gives_ddqn_its_defaults_as_the_flag_does():
-    assert iqn.Config(algo="ddqn") == iqn.configure({"algo": "DDQN"})
-    assert iqn.Config(algo="ddqn").kappa != iqn.Config().kappa
-    assert iqn.Config(algo="ddqn", kappa=0.5).kappa == 0.5
+def test_ddqn_has_defaults_of_its_own():
+    assert iqn.configure({"algo": "DDQN"}, {}).kappa != iqn.Config().kappa
+    assert iqn.configure({"algo": "ddqn", "kappa": 0.5}, {}).kappa == 0.5
 
 
 def test_the_scripts_run_in_a_notebook(tmp_path, monkeypatch):
@@ -978,20 +1124,21 @@ def test_the_scripts_run_in_a_notebook(tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "argv", [name, *flags])
         with redirect_stdout(io.StringIO()) as output:
             runpy.run_path(str(ROOT / name), run_name="__main__")
-    assert "10 episodes" in output.getvalue()
+    assert "100.0% terminated" in output.getvalue()
 
 
 def test_both_scripts_make_environments_alike():
-    for name in "blame", "Flat", "make_env", "key_value":
+    for name in "make_env", "literal", "key_value":
         assert inspect.getsource(getattr(iqn, name)) == inspect.getsource(getattr(play, name))
     assert iqn.TIME_LIMIT == play.TIME_LIMIT
 
 
-def test_help_shows_the_everyday_flags_first(capsys):
+def test_help_explains_every_flag_and_shows_the_everyday_ones_first(capsys):
     with pytest.raises(SystemExit):
         iqn.parse_flags(["--help"])
-    everyday, tuning = capsys.readouterr().out.split("tuning:")
-    assert "--episodes" in everyday and "--lr" not in everyday and "--lr" in tuning
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.index("--episodes EPISODES stop after") < text.index("--gamma GAMMA the") < text.index("--lr LR Adam's")
+    assert all(f"{name.upper()} (default" not in text for name in vars(iqn.Config()))
 
 
 # ---- Bad input ---------------------------------------------------------------------------------------------------
@@ -1000,19 +1147,24 @@ def test_help_shows_the_everyday_flags_first(capsys):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--lr nan", "--lr must be"),
-        ("--lr fast", "--lr"),
-        ("--lr none", "--lr"),
-        ("--stop-at nan", "--stop-at"),
-        ("--gamma 1.5", "--gamma must be between 0 and 1"),
-        ("--episodes 0", "--episodes"),
-        ("--episodes 2.5", "--episodes"),
-        ("--seed -1", "--seed"),
-        ("--hidden 1e9", "--hidden"),
+        ("--lr nan", "lr must be"),
+        ("--lr fast", "lr must be"),
+        ("--lr none", "lr must be"),
+        ("--stop-at nan", "stop_at"),
+        ("--gamma 1.5", "gamma must be from 0 to 1"),
+        ("--episodes 0", "episodes"),
+        ("--episodes 2.5", "episodes"),
+        ("--seed -1", "seed"),
+        ("--hidden 1e9", "hidden"),
         ("--buffer-size 10", "--buffer-size"),
         ("--batch-size 65536 --round-updates 1024", "GB"),
-        ("--risk cvar:2", "cvar takes"),
-        ("--risk wang:nan", "wang takes"),
+        ("--risk cvar:2", "cvar must be from"),
+        ("--risk wang:nan", "wang must be from"),
+        ("--risk cpw:0.1", "cpw must be from"),
+        ("--risk entropic:0", "entropic must be from"),
+        ("--risk entropic", "--risk must be"),
+        ("--device mps", "mps is not available"),
+        ("--env Taxi-v4 --buffer-size 4e6", "GB"),
         ("--risk brave", "--risk must be"),
         ("--algo ddqn --risk cvar:0.5", "--risk needs"),
         ("--algo ppo", "--algo"),
@@ -1022,14 +1174,14 @@ def test_help_shows_the_everyday_flags_first(capsys):
         ("--env LunarLander-v2", "v3"),
         ("--env no_such_module:Env-v0", "no_such_module"),
         ("--env C:/envs/mine.py:Env-v0", "Check --env"),
-        ("--env test_iqn:Trap", "needs gym.register"),
+        ("--env test_iqn:Trap", "gym.register"),
         ("--env Pendulum-v1", "Discrete"),
         ("--env-kwargs wind=true", "'wind'"),
         ("--env-kwargs gravity=-50", "between -12 and 0"),
         ("--env-kwargs enable_wind", "KEY=VALUE"),
         ("--env-kwargs enable_wind=flase", "true or false"),
         (f"--env {BANDIT} --env-kwargs gaem=1", "'gaem'"),
-        (f"--env {CUE} --env-kwargs kind=image", "at most 2000"),
+        (f"--env {CUE} --env-kwargs kind=image", "limits are 2000"),
         (f"--env {CUE} --env-kwargs kind=sequence", "vary in size"),
     ],
 )
@@ -1049,19 +1201,19 @@ def test_values_as_people_type_them(key_value):
 
 def test_flags_as_people_type_them():
     flags = iqn.parse_flags(["--steps", "1e5", "--risk", "CVaR: 0.5", "--device", " CPU", "--algo", "IQN"])
-    config = iqn.configure({name: flags[name] for name in ("steps", "risk", "device", "algo")})
-    assert config == iqn.Config(episodes=None, steps=100_000, risk="cvar:0.5", device="cpu")
+    config = iqn.configure({name: flags[name] for name in ("steps", "risk", "device", "algo")}, {})
+    assert config == iqn.Config(steps=100_000, risk="cvar:0.5", device="cpu")
 
 
-@pytest.mark.parametrize(("kwargs", "cause"), [("game=faulty", "a reward"), ("unit=0", "an observation")])
-def test_nan_from_the_environment_stops_the_run(kwargs, cause, tmp_path):
-    with pytest.raises(iqn.UserError, match=f"NaN or infinity in {cause}"):
+@pytest.mark.parametrize("kwargs", ["game=faulty", "unit=0"])
+def test_nan_from_the_environment_stops_the_run(kwargs, tmp_path):
+    with pytest.raises(iqn.UserError, match="environment gave NaN or infinity"):
         train(tmp_path, "--env", BANDIT, "--env-kwargs", kwargs, "--steps", 9000)
 
 
 def test_a_nan_loss_keeps_the_last_checkpoint(run, monkeypatch):
     before = contents(run)
-    monkeypatch.setattr(iqn, "quantile_huber_loss", lambda predictions, *_: predictions.sum(1) * math.nan)
+    monkeypatch.setattr(iqn, "quantile_huber_loss", lambda predictions, *_: predictions.sum() * math.nan)
     with pytest.raises(iqn.UserError, match="loss became NaN"):
         train(run, "--resume", "--steps", 2000)
     assert contents(run) == before
@@ -1086,7 +1238,7 @@ def test_a_bad_checkpoint_is_refused_and_left_alone(run, damage, monkeypatch):
     data = bytearray(path.read_bytes())
     folder_flag = data.rindex(b"archive/data/3") - 8  # in the zip's directory, which no checksum covers
     data[folder_flag if damage == "folder" else len(data) // 2] ^= 0x10
-    others = {"foreign": {"w": torch.ones(1)}, "pickle": Trap(), "hollow": {"format": 1}}
+    others = {"foreign": {"w": torch.ones(1)}, "pickle": checkpoint(run) | {"x": Trap()}, "hollow": {"format": 2}}
     others["newer"] = checkpoint(run) | {"format": iqn.FORMAT + 1}
     if damage in others:
         torch.save(others[damage], path)
@@ -1096,19 +1248,22 @@ def test_a_bad_checkpoint_is_refused_and_left_alone(run, damage, monkeypatch):
     for action in (lambda: train(run, "--resume")), (lambda: export_onnx.export(run)):
         with pytest.raises(iqn.UserError, match="Upgrade" if damage == "newer" else "damaged"):
             action()
-    assert contents(run) == before
+    if damage in ("pickle", "flipped"):
+        assert "unchanged" in upgrade(run).stderr
+    assert contents(run) == before and not (run / "sprung").exists()
 
 
 def test_bad_paths(run, tmp_path):
     blocked, before = run / "config.json" / "below a file", contents(run)
     for action, cause in [
-        (lambda: train(blocked), "Cannot write"),
+        (lambda: train(blocked), "cannot be written"),
         (lambda: export_onnx.export(tmp_path), "No checkpoint"),
         (lambda: export_onnx.export(run, run / "checkpoint.pt"), "ends in .onnx"),
         (lambda: export_onnx.export(run, blocked / "a.onnx"), "Cannot write"),
         (lambda: fly(tmp_path), "export"),
         (lambda: fly(run / "checkpoint.pt"), "no policy of ours"),
         (lambda: fly(run, "--plot", run / "policy.onnx"), "ends in .png"),
+        (lambda: fly(run, run, "--record", "a.gif"), "one policy"),
         (lambda: fly(run, "--record", blocked / "a.gif"), "Cannot write"),
         (lambda: fly(SHIPPED, "--env-kwargs", "continuous=true"), "other observations or actions"),
         (lambda: fly(run, "--episodes", 0), "--episodes"),
@@ -1148,11 +1303,11 @@ def test_a_mistake_ends_in_a_line_or_two(tmp_path):
 def test_onnx_agrees_with_pytorch_at_any_batch_size(lander):
     state = checkpoint(lander)
     agent = iqn.unpack(iqn.Agent(iqn.Spaces(*state["spaces"]), iqn.Config(**state["config"])), state["agent"])
-    obs, unit = state["replay"]["obs"][5000:5256], agent.units.reward
+    obs, taus = state["replay"]["obs"][5000:5256], (torch.arange(32) + 0.5) / 32
     with torch.no_grad():
-        features = agent.average.trunk(agent.units.standardiser()(obs))
-        each = [agent.average.quantiles(features, torch.full((256,), a), iqn.midpoints(32)) for a in range(4)]
-        expected = (torch.stack(each).permute(2, 0, 1).sort().values * unit).numpy()
+        features = agent.average.trunk(agent.normaliser.standardiser()(obs))
+        each = torch.stack([agent.average(features, torch.full((256,), a), taus) for a in range(4)])
+        expected = each.permute(2, 0, 1).sort().values.numpy() * agent.normaliser.unit + agent.offset()
     session = onnxruntime.InferenceSession(lander / "policy.onnx")
     for size in 1, 7, 256:
         action, q, quantiles = session.run(["action", "q", "quantiles"], {"obs": obs[:size].numpy()})
@@ -1162,7 +1317,7 @@ def test_onnx_agrees_with_pytorch_at_any_batch_size(lander):
 
 
 def test_the_export_is_one_file_with_no_local_paths(lander):
-    assert set(contents(lander)) == {name for name in iqn.RunFolder.FILES if "*" not in name}
+    assert set(contents(lander)) == {name for name in iqn.FILES.split() if "*" not in name}
     model = onnx.load(lander / "policy.onnx")
     assert (model.opset_import[0].version, model.ir_version) == (17, 8)
     for data in (lander / "policy.onnx").read_bytes(), SHIPPED.read_bytes():
@@ -1174,8 +1329,7 @@ def test_an_export_that_disagrees_is_not_written(run, monkeypatch):
 
     def spoil(graph, example):
         model = convert(graph, example)
-        graph.policy.units.reward *= 1.01
-        graph.policy.q_weights = graph.policy.q_weights * 1.01
+        graph.agent.normaliser.unit *= 1.01
         return model
 
     monkeypatch.setattr(export_onnx, "convert", spoil)
@@ -1184,18 +1338,30 @@ def test_an_export_that_disagrees_is_not_written(run, monkeypatch):
     assert contents(run) == before
 
 
+@pytest.mark.parametrize("edit", ["nn.Tanh(),", "nn.ReLU(), nn.Linear(hidden, hidden),"])
+def test_a_run_from_an_edited_network_exports_only_beside_that_copy(edit, tmp_path):
+    source = (ROOT / "iqn.py").read_text(encoding="utf-8")
+    (tmp_path / "iqn.py").write_text(source.replace("nn.ReLU(inplace=True),", edit, 1), encoding="utf-8")
+    script(tmp_path / "iqn.py", "--env", "CartPole-v1", "--steps", 1000, "--out", tmp_path, check=True)
+    with pytest.raises(iqn.UserError, match="another network"):
+        export_onnx.export(tmp_path)
+    assert not (tmp_path / "policy.onnx").exists()
+    assert script(shutil.copy(ROOT / "export_onnx.py", tmp_path), tmp_path).returncode == 0
+
+
 def test_a_dueling_head_takes_one_edit(tmp_path, monkeypatch):
     monkeypatch.setattr(iqn.Network, "f", lambda self: self.head + 3 * self.head.mean(0))
-    iqn.train(tmp_path, env=BANDIT, steps=8000, epsilon=1)
+    iqn.train(tmp_path, env=BANDIT, steps=8000, warmup_steps=4000, epsilon=1)
     decision = play.Policy(export_onnx.export(tmp_path)).decide(np.ones(1, "f"))
     np.testing.assert_allclose(decision.quantiles[:, [4, 27]], [[1, 1], [-2, 6]], atol=0.6)
 
 
-def test_a_q_that_is_not_the_mean_of_its_quantiles_is_not_written(run, monkeypatch):
-    quantiles = iqn.Network.quantiles
-    monkeypatch.setattr(iqn.Network, "quantiles", lambda *args: quantiles(*args) + 1)
+def test_a_q_that_is_not_the_mean_of_its_quantiles_is_not_written(tmp_path, monkeypatch):
+    forward = iqn.Network.forward
+    monkeypatch.setattr(iqn.Network, "forward", lambda *args: forward(*args) + 1)
+    iqn.train(tmp_path, env=BANDIT, steps=700)
     with pytest.raises(iqn.UserError, match="not the mean"):
-        export_onnx.export(run)
+        export_onnx.export(tmp_path)
 
 
 def test_risk_at_export_changes_the_choice_but_not_the_distribution(tmp_path):
@@ -1207,6 +1373,10 @@ def test_risk_at_export_changes_the_choice_but_not_the_distribution(tmp_path):
     assert (neutral[0], averse[0]) == (1, 0)
     assert neutral[1][1] == pytest.approx(2, abs=0.4) and averse[1][1] == pytest.approx(-2, abs=0.4)
     np.testing.assert_array_equal(neutral[2], averse[2])
+    for tolerance, action in (1, 0), (100, 1):
+        decision = play.Policy(export_onnx.export(tmp_path, risk=f"entropic:{tolerance}")).decide(np.ones(1, "f"))
+        expected = -tolerance * np.log(np.exp(-neutral.quantiles.astype(float) / tolerance).mean(1))
+        assert decision.action == action and decision.q == pytest.approx(expected, abs=1e-3)
 
 
 def test_ddqn_exports_one_value_for_each_action_and_draws(tmp_path):
@@ -1234,27 +1404,64 @@ def test_a_lone_script_trains_on_a_module_in_the_working_folder(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import gymnasium\ngymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv')"
     )
-    assert script(lone, "--env", "mine:Mine-v0", "--episodes", 5, cwd=tmp_path).returncode == 0
+    assert script(lone, "--env", "mine:Mine-v0", "episodes", 5, cwd=tmp_path).returncode == 0
     assert len(log(tmp_path / "runs" / "default")) >= 5
 
 
 def test_play_notices_a_changed_checkpoint(run, capsys):
     fly(run)
-    assert "changed" not in capsys.readouterr().err
+    assert "has changed" not in capsys.readouterr().out
     train(run, "--resume", "--steps", 2000)
     fly(run)
-    assert "changed" in capsys.readouterr().err
+    assert "has changed" in capsys.readouterr().out
 
 
 def test_outcomes_and_coverage_by_hand():
     policy = play.Policy(SHIPPED)
-    policy.gamma, score, uniform = 0.5, play.Score(policy, True), 100 * policy.levels  # the 10-90% band is 10 to 90
+    policy.gamma, uniform = 0.5, 100 * policy.levels  # the 10-90% band is 10 to 90
+    score = play.Score(policy, play.make_env("LunarLander-v3", {}))
     score.add(play.Episode(0, 80, "landed", [-20, 0, 100], [uniform] * 3))  # returns of 5, 50 and 100
     score.add(play.Episode(1, 0, "crashed", [100, -100], [uniform] * 2))  # 50 and -100
-    score.add(play.Episode(2, 300, "timed out", [200, 100], [uniform] * 2))  # cut off, so left out
+    score.add(play.Episode(2, 310, "timed out", [210, 100], [uniform] * 2))  # too near its limit, so left out
     summary = score.summary()
-    assert summary["below_lowest"] == 0.2
+    assert (summary["below_lowest"], summary["counted_steps"]) == (0.2, 5) and "5 of 7 steps" in score.verdict()
     assert [summary[name] for name in ("below_band", "coverage", "above_band")] == pytest.approx([0.4, 0.4, 0.2])
+    assert score.row().split()[:5] == ["3", "130", "±", "182", "0"]  # 1.96 √((50² + 130² + 180²) / 2 / 3)
+
+
+def test_a_step_far_from_the_time_limit_has_a_known_return():
+    """At a discount of a half, what lies five steps on counts for 1/32, and the forecast of 2 stands in for it."""
+    episode = play.Episode(0, 8, "timed out", [1] * 8, [np.array([1.0, 3.0])] * 8)
+    assert episode.returns(0.5).tolist() == [2, 2, 2] and not len(episode.returns(1))
+
+
+def test_a_task_that_never_ends_is_calibrated(tmp_path, capsys):
+    iqn.train(tmp_path, env="bench.tasks:Shop-v0", gamma=0.9, steps=30_000, eval_episodes=0)
+    export_onnx.export(tmp_path)
+    summary = fly(tmp_path, "--episodes", 50, "--plot", tmp_path / "a.png")
+    assert summary["counted_steps"] == 50 * (200 - 29)  # 0.9 ** 29 is the first power under 5%
+    assert summary["coverage"] == pytest.approx(0.8, abs=0.1) and "8,550 of 10,000 steps" in capsys.readouterr().out
+    assert fly(tmp_path, "--env-kwargs", "max_episode_steps=9", "--plot", tmp_path / "a.png")["coverage"] is None
+    assert "max_episode_steps=N" in capsys.readouterr().out
+
+
+def test_several_policies_are_compared_on_the_same_seeds(lander, tmp_path, monkeypatch, capsys):
+    from matplotlib.figure import Figure
+
+    lone = shutil.copy(SHIPPED, tmp_path / "_a $\\b$.onnx")  # a name that matplotlib would hide, or typeset
+    lines = script("play.py", lander, lone, "--json", "--seed", 5).stdout.splitlines()
+    assert list(map(json.loads, lines)) == [fly(source, "--seed", 5) for source in (lander, lone)]
+    figures, savefig = [], Figure.savefig
+    monkeypatch.setattr(
+        Figure, "savefig", lambda *args, **options: (figures.append(args[0]), savefig(*args, **options))
+    )
+    capsys.readouterr()
+    play.play(play.parse_flags([str(lander), str(lone), "--plot", str(tmp_path / "a.png")]))
+    _, first, second, _ = capsys.readouterr().out.splitlines()
+    assert str(lander) in first and str(lone) in second and "landed" in first
+    curves, returns = figures[0].axes
+    assert len(curves.lines) == 1 and curves.lines[0].get_ydata()[-1] > 200  # the lone policy has no log
+    assert [text.get_text() for text in returns.get_legend().texts] == [str(lander), str(lone)]
 
 
 def test_summaries_name_the_settings_and_the_risk(capsys):
@@ -1266,7 +1473,8 @@ def test_summaries_name_the_settings_and_the_risk(capsys):
 def test_the_gif_holds_the_flight_and_ends_on_its_outcome(tmp_path, monkeypatch):
     texts, write, episode = [], play.Painter.write, play.Episode(0)
     monkeypatch.setattr(play.Painter, "write", lambda *args, **place: (texts.append(args[1]), write(*args, **place)))
-    list(play.fly(play.Policy(SHIPPED), play.make_env("LunarLander-v3", {}), episode))
+    env = play.make_env("LunarLander-v3", {})
+    list(play.fly(play.Score(play.Policy(SHIPPED), env), env, episode))
     fly(SHIPPED, "--episodes", 1, "--record", tmp_path / "a.gif")
     assert texts.count(f"landed, return {sum(episode.rewards):.4g}") == 1
     with Image.open(tmp_path / "a.gif") as gif:
@@ -1283,9 +1491,11 @@ def test_the_gif_holds_the_flight_and_ends_on_its_outcome(tmp_path, monkeypatch)
 def test_a_gif_keeps_real_speed(fps, tmp_path):
     import pygame
 
-    with (tmp_path / "a.gif").open("wb") as file, play.Gif(file, fps) as gif:
+    with (tmp_path / "a.gif").open("wb") as file:
+        gif = play.Gif(file, fps)
         for _ in range(4 * fps):
             gif.show(pygame.Surface((4, 4)))
+        file.write(b";")
     with Image.open(tmp_path / "a.gif") as gif:
         assert sum(frame.info["duration"] for frame in ImageSequence.Iterator(gif)) == 4000
 
@@ -1315,7 +1525,7 @@ def test_a_gpu_that_is_counted_but_unusable_is_no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "ones", old_driver)
     with pytest.raises(iqn.UserError, match="driver"):
-        iqn.configure({"device": "cuda"})
+        iqn.configure({"device": "cuda"}, {})
 
 
 def test_the_window_pauses_steps_and_closes(monkeypatch):

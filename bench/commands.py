@@ -1,6 +1,5 @@
 """Time the three commands as a user runs them, each in a process of its own."""
 
-import json
 import os
 import subprocess
 import sys
@@ -11,10 +10,8 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from bench.jobs import Result
 from bench.referee import ENV
 
-FRESH_SEED = 20_000  # 500 episodes from here on, which neither training nor tuning has flown
 
 
 class Finished(NamedTuple):
@@ -48,12 +45,6 @@ def simulator_seconds(steps: int) -> float:
         if any(env.step(action)[2:4]):
             env.reset()
     return (time.perf_counter() - began) * steps / len(actions)
-
-
-def export_and_play(folder: str | Path) -> Result:
-    run("export_onnx.py", folder)
-    played = run("play.py", folder, "--json", "--episodes", 500, "--seed", FRESH_SEED)
-    return json.loads(played.output.splitlines()[-1])
 
 
 def read_log(folder: str | Path) -> np.ndarray:

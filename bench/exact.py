@@ -11,7 +11,7 @@ import numpy as np
 # Flat observations [batch, size] -> action [batch], q [batch, actions] and quantiles [batch, actions, K]
 Decide = Callable[[np.ndarray], Any]
 ROLLOUTS = 4000  # from each state, for its true quantiles
-NEGLIGIBLE = 1e-3  # a discount past which a rollout stops
+NEGLIGIBLE = 1e-6  # a discount past which a rollout stops
 
 
 class Table:
@@ -22,6 +22,7 @@ class Table:
         self.start = task.initial_state_distrib
         self.limit = limit
         self.states = np.arange(len(task.P))
+        self.looks = getattr(task, "looks", np.eye(len(task.P), dtype=np.float32))  # each state's observation
         width = max(len(outcomes) for actions in task.P.values() for outcomes in actions.values())
         table = np.zeros((len(task.P), len(task.P[0]), width, 4))
         for state, actions in task.P.items():
@@ -53,40 +54,37 @@ class Table:
             total = total + here
         return total / total.sum()
 
-    def quantiles(self, actions: np.ndarray, gamma: float, state: int, levels: np.ndarray) -> np.ndarray:
-        """Of the discounted return from `state`, with no time limit, by rolling the policy through the table."""
+    def returns(self, actions: np.ndarray, gamma: float, steps: int) -> np.ndarray:
+        """[state, ROLLOUTS] discounted returns with no time limit, each built by putting steps in front of another."""
         rng = np.random.default_rng(0)
-        thresholds = self.chance[self.states, actions].cumsum(1)[:, :-1]
-        returns = np.zeros(ROLLOUTS)
-        running = np.arange(ROLLOUTS)
-        states = np.full(ROLLOUTS, state)
-        discount = 1.0
-        while len(running) and discount > NEGLIGIBLE:
-            outcomes = (rng.random((len(states), 1)) > thresholds[states]).sum(1)
-            step = states, actions[states], outcomes
-            returns[running] += discount * self.reward[step]
-            running, states = running[self.goes_on[step]], self.next[step][self.goes_on[step]]
-            discount *= gamma
-        return np.quantile(returns, levels)
-
-    def decisions(self, decide: Decide) -> Any:
-        return decide(np.eye(len(self.states), dtype=np.float32))
+        luck = (np.arange(ROLLOUTS)[:, None] + 0.5) / ROLLOUTS
+        outcomes = (luck > self.chance[self.states, actions].cumsum(1)[:, None, :-1]).sum(2)
+        step = self.states[:, None], actions[:, None], outcomes
+        rewards, discounts, arrivals = self.reward[step], gamma * self.goes_on[step], self.next[step]
+        returns = np.zeros(outcomes.shape)
+        for _ in range(steps):
+            returns = rewards + discounts * returns[arrivals, rng.permutation(ROLLOUTS)]
+        return returns
 
     def forecast(self, decide: Decide, gamma: float) -> dict[str, Any]:
         """How far the policy's quantiles and `q` are from the truth, over the states that it visits."""
-        actions, q, quantiles = self.decisions(decide)
+        actions, q, quantiles = decide(self.looks)
         weights = self.visits(actions)
         visited = np.flatnonzero(weights)
         weights = weights[visited]
         predicted = quantiles[visited, actions[visited]]
         levels = (np.arange(predicted.shape[1]) + 0.5) / predicted.shape[1]
-        true = np.array([self.quantiles(actions, gamma, state, levels) for state in visited.tolist()])
+        steps = int(np.log(NEGLIGIBLE) / np.log(gamma))
+        returns = self.returns(actions, gamma, steps)[visited]
+        true = np.quantile(returns, levels, axis=1).T
+        low, high = np.quantile(predicted, [[0.1], [0.9]], axis=1, method="hazen")[:, 0, :, None]
         spread = np.abs(true - np.median(true, axis=1, keepdims=True)).mean(1)
-        means = self.values(actions, gamma, int(np.log(NEGLIGIBLE) / np.log(gamma)))[visited]
+        means = self.values(actions, gamma, steps)[visited]
         first = self.start[visited].argmax()
         return {
             "forecast_error": weights @ np.abs(predicted - true).mean(1) / (weights @ spread),
             "q_error": weights @ np.abs(q[visited, actions[visited]] - means) / (weights @ np.abs(means)),
+            "coverage": weights @ ((low <= returns) & (returns <= high)).mean(1),
             "predicted": predicted[first].tolist(),
             "true": true[first].tolist(),
         }

@@ -11,7 +11,7 @@ import numpy as np
 
 import play
 from bench.commands import Finished, read_log, run, simulator_seconds
-from bench.jobs import SCRIPTS, Job, Result, print_table, run_all
+from bench.jobs import FIRST_SEED, Job, Result, print_table, run_all
 from bench.referee import ENV
 
 POLICY = Path("docs/policy.onnx")
@@ -22,8 +22,8 @@ def cost(finished: Finished) -> str:
 
 
 def steps_in(episodes: int) -> int:
-    policy, env = play.Policy(POLICY), play.make_env(ENV, {})
-    return sum(len(episode.rewards) for episode in play.watch(policy, env, range(episodes), []))
+    flags = play.parse_flags(["--json", "--episodes", str(episodes)])
+    return play.watch(play.Policy(POLICY), flags, []).steps
 
 
 def start_up() -> Result:
@@ -74,6 +74,9 @@ def playing() -> Result:
             result[f"`play.py --record`, {episodes} episode{'s' * (episodes > 1)}"] = (
                 f"{cost(recording)}; a file of {size:.1f} MB"
             )
+        result["`play.py A B --plot`, 200 episodes each"] = cost(
+            run("play.py", POLICY, POLICY, "--episodes", 200, "--plot", Path(folder, "a.png"))
+        )
         result["`play.py --plot`, 100 episodes"] = cost(
             run("play.py", POLICY, "--episodes", 100, "--plot", Path(folder, "a.png"))
         )
@@ -86,7 +89,7 @@ def window() -> Result:
     screen, painter = play.Window(env.metadata["render_fps"]), play.Painter(policy, env)
 
     for episode in map(play.Episode, range(3)):
-        for decision in play.fly(policy, env, episode):
+        for decision in play.fly(play.Score(policy, env), env, episode):
             screen.show(painter.paint(episode, decision))
             stamps.append((time.perf_counter(), time.process_time()))
     wall, busy = np.diff(stamps, axis=0).mean(0)
@@ -119,11 +122,10 @@ def sizes() -> Result:
 
 
 def main() -> None:
-    calls: dict[str, Callable[[], Result]] = {f"whole {seed}": partial(whole_command, seed) for seed in range(400, 403)}
-    calls |= {call.__name__: call for call in (sizes, start_up, decision, playing, window)}
-    files = f"{SCRIPTS} bench/interfaces.py bench/commands.py"
-    done = run_all("interfaces", {name: Job(call, files) for name, call in calls.items()})
-    rows = [[name, text] for result in done.values() for name, text in result.items() if name not in ("job", "code")]
+    jobs: dict[str, Job] = {f"whole {seed}": partial(whole_command, seed) for seed in range(FIRST_SEED, FIRST_SEED + 3)}
+    jobs |= {call.__name__: call for call in (sizes, start_up, decision, playing, window)}
+    done = run_all("interfaces", jobs)
+    rows = [[name, text] for result in done.values() for name, text in result.items() if name not in ("job", "commit")]
     print_table(["Interface", "Cost"], rows)
 
 

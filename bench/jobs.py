@@ -1,29 +1,19 @@
-"""Run benchmark jobs side by side, one to a core. Each result is a row in bench/results, keyed to its code."""
+"""Run benchmark jobs side by side, one to a core. Each result is a row in bench/results, with its commit."""
 
-import ast
-import hashlib
 import json
 import multiprocessing
 import os
+import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 RESULTS = Path("bench/results")
-SCRIPTS = "iqn.py export_onnx.py play.py"
+FIRST_SEED = 700  # of the results; tuning uses seeds from 10,000 up
 Result = dict[str, Any]
-
-
-class Job(NamedTuple):
-    call: Callable[[], Result]
-    files: str  # that its result depends on
-
-    def code(self) -> str:
-        """Changes with the code and the call's arguments, but not with comments or layout."""
-        trees = [ast.unparse(ast.parse(Path(file).read_bytes())) for file in self.files.split()]
-        return hashlib.sha256(repr([trees, getattr(self.call, "args", ())]).encode()).hexdigest()[:12]
+Job = Callable[[], Result]
 
 
 def rounded(result: Result) -> Result:
@@ -32,7 +22,7 @@ def rounded(result: Result) -> Result:
 
 def work(core: int, file: Path, label: Result, job: Job) -> None:
     os.sched_setaffinity(0, {core})
-    row = label | rounded(job.call())
+    row = label | rounded(job())
     with file.open("a") as rows:
         rows.write(json.dumps(row) + "\n")
 
@@ -43,11 +33,12 @@ def read_rows(file: Path) -> dict[str, Result]:
 
 
 def run_all(group: str, jobs: dict[str, Job], *preload: str) -> dict[str, Result]:
-    """Each job's result by name. A job with no row from today's code runs in a fresh process on a core of its own."""
+    """Each job's result by name. A job that has no row yet runs in a fresh process, on a core of its own."""
     file = RESULTS / f"{group}.jsonl"
     file.parent.mkdir(exist_ok=True)
     file.touch()
     known = read_rows(file)
+    commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], text=True).strip()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(list(preload))  # modules that are slow to import
@@ -56,11 +47,10 @@ def run_all(group: str, jobs: dict[str, Job], *preload: str) -> dict[str, Result
         free.put(core)
 
     def measure(name: str) -> None:
-        label = {"job": name, "code": jobs[name].code()}
-        if known.get(name, {}).get("code") == label["code"]:
+        if name in known:
             return
         core = free.get()
-        process = context.Process(target=work, args=(core, file, label, jobs[name]))
+        process = context.Process(target=work, args=(core, file, {"job": name, "commit": commit}, jobs[name]))
         process.start()
         process.join()
         free.put(core)
@@ -71,7 +61,6 @@ def run_all(group: str, jobs: dict[str, Job], *preload: str) -> dict[str, Result
     with ThreadPoolExecutor(free.qsize()) as pool:
         list(pool.map(measure, jobs))
     rows = read_rows(file)
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows.values()))
     return {name: rows[name] for name in jobs}
 
 

@@ -1,6 +1,7 @@
-"""Train on one task, and score the last policy: exactly where the task's rules allow, and else on fresh episodes."""
+"""Train on one task, and score the policy: exactly where the task's rules allow, and else on fresh episodes."""
 
-import time
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +17,7 @@ FRESH_SEED = 20_000  # of the episodes flown, far from training's
 AT_ONCE = 20  # episodes
 
 
-def fly(decide: Decide, config: Any, gamma: float, count: int) -> Result:
+def fly(decide: Decide, config: iqn.Config, gamma: float, count: int) -> Result:
     envs = [gym.make(config.env, disable_env_checker=True, **config.env_kwargs) for _ in range(AT_ONCE)]
     space = envs[0].observation_space
     returns, endings, below = [], [], []
@@ -36,7 +37,9 @@ def fly(decide: Decide, config: Any, gamma: float, count: int) -> Result:
                     for reward, lowest in reversed(records[i] if terminated else []):
                         following = reward + gamma * following
                         below.append(following < lowest)
+    returns.sort()
     result = {"score": np.mean(returns)}
+    result |= {f"worst_{percent}": np.mean(returns[: count * percent // 100]) for percent in (5, 25)}
     if type(envs[0].unwrapped).__name__ == "LunarLander":
         result["landed"] = endings.count(100) / count
         result["crashed"] = endings.count(-100) / count
@@ -44,39 +47,34 @@ def fly(decide: Decide, config: Any, gamma: float, count: int) -> Result:
     return result
 
 
-def score(decide: Decide, config: Any, gamma: float, episodes: int) -> Result:
+def score(decide: Decide, config: iqn.Config, gamma: float, episodes: int, forecast: bool) -> Result:
     env = gym.make(config.env, **config.env_kwargs)
     if config.env == "Blackjack-v1":
         actions, _, _ = decide(np.array([gym.spaces.flatten(env.observation_space, hand) for hand in HANDS]))
-        return {"score": blackjack_score(dict(zip(HANDS, actions, strict=True))), "best": blackjack_score()}
-    if config.env.endswith(("Ruin-v0", "Routes-v0")):
-        actions, q, quantiles = decide(np.array([gym.spaces.flatten(env.observation_space, 0)]))
-        return {"score": int(actions[0]), "q": q[0].tolist(), "quantiles": quantiles[0].tolist()}
+        return {"score": blackjack_score(dict(zip(HANDS, actions, strict=True)))}
+    if config.env.endswith("Ruin-v0"):
+        actions, q, _ = decide(np.ones((1, 1)))
+        return {"score": -4.0 * int(actions[0]), "q": q[0].tolist()}
+    if config.env.endswith("Offer-v0"):  # for each price that is shown
+        prices = np.arange(50.05, 100, 0.1)
+        return {"score": np.mean(decide(prices[:, None])[0] * (prices - 75))}
     if not hasattr(env.unwrapped, "P"):
         return fly(decide, config, gamma, episodes)
     table = Table(env, env.spec and env.spec.max_episode_steps or 1000)
-    result = {"score": table.score(table.decisions(decide)[0]), "best": table.score()}
-    if (table.chance.max(2) < 1).any():  # else there is no spread to forecast
-        result |= table.forecast(decide, gamma)
-    return result
+    return {"score": table.score(decide(table.looks)[0])} | (table.forecast(decide, gamma) if forecast else {})
 
 
-def measure(settings: dict[str, Any], seed: int, episodes: int) -> Result:
-    """The policy is the last one, never a kept one, so that no collapse is hidden."""
-    run = iqn.Run(iqn.configure({"steps": 250_000 * ("episodes" not in settings) or None, "seed": seed} | settings))
-    with iqn.tuned_torch():
-        began = time.process_time()
-        while run.progress() < 1:
-            run.round()
-        result = {"seconds": time.process_time() - began, "steps": run.steps}
-        graph = export_onnx.Graph(run.policy(), run.envs.spaces, run.config.policy_levels)
-        highest = []
+def measure(settings: dict[str, Any], seed: int, episodes: int = 200, forecast: bool = False) -> Result:
+    """A setting in capitals is one of iqn.py's constants, and stays set in this process."""
+    vars(iqn).update({name: value for name, value in settings.items() if name.isupper()})
+    flags = {name: value for name, value in settings.items() if not name.isupper()}
+    with tempfile.TemporaryDirectory() as out:
+        iqn.train(out, seed=seed, eval_episodes=0, **flags)
+        state = iqn.load_checkpoint(Path(out, "checkpoint.pt"))
+    graph = export_onnx.rebuild(state, iqn.Spaces(*state["spaces"]))
 
-        @torch.inference_mode()
-        def decide(obs: np.ndarray) -> list[np.ndarray]:
-            outputs = [output.numpy() for output in graph(torch.from_numpy(obs).float())]
-            highest.append(float(outputs[1].max()))
-            return outputs
+    def decide(obs: np.ndarray) -> list[np.ndarray]:
+        return [output.numpy() for output in graph(torch.from_numpy(obs))]
 
-        result |= score(decide, run.config, iqn.discount(run.config, run.agent.experience), episodes)
-    return result | {"highest_q": max(highest)}
+    cost = {"seconds": state["seconds"], "steps": state["step"]}
+    return cost | score(decide, graph.agent.config, graph.agent.gamma(), episodes, forecast)

@@ -47,10 +47,8 @@ def show(seconds: float, never: str = f"over {CAP_SECONDS}") -> str:
 
 def main() -> None:
     tries = [(module, settings) for module in TRIED for settings in TRIED[module]]
-    jobs = {
-        f"{module} {settings} {seed}": Job(
-            partial(attempt, module, settings, seed), f"bench/{module}.py bench/referee.py"
-        )
+    jobs: dict[str, Job] = {
+        f"{module} {settings} {seed}": partial(attempt, module, settings, seed)
         for seed in SEEDS
         for module, settings in tries
     }

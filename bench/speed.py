@@ -1,34 +1,34 @@
 """Time to a mean return of 200 and of 280 on LunarLander, for us and the rivals. Run: python -m bench.speed"""
 
 import importlib
+import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench.jobs import Job, Result, print_table, run_all
+from bench.jobs import FIRST_SEED, Job, Result, print_table, run_all
 from bench.referee import GOALS, Referee
 from bench.search import seconds_to, show
 
-FIRST_SEED = 400  # no side's tuning used these
 
 
 class Side(NamedTuple):
     module: str
     function: str
     seeds: int
-    files: str
     cap: float = 60  # seconds
 
 
 SIDES = {
-    "iqn.py": Side("speed", "ours", 9, "iqn.py bench/speed.py"),
-    "PQN": Side("pqn", "train", 9, "bench/pqn.py"),
-    "CMA-ES, linear policy": Side("evolution", "train", 9, "bench/evolution.py"),
-    "Tianshou, dueling DQN": Side("peers", "tianshou", 3, "bench/peers.py", 120),
-    "Control: SB3's DQN with our settings": Side("peers", "control", 3, "bench/peers.py iqn.py", 120),
+    "iqn.py": Side("speed", "ours", 9),
+    "PQN": Side("pqn", "train", 9),
+    "CMA-ES, linear policy": Side("evolution", "train", 5),
+    "Control: SB3's DQN with our settings": Side("peers", "control", 3, 120),
 }
 
 
@@ -37,15 +37,15 @@ def ours(make_referee: Callable[[], Referee], seed: int) -> Result:
 
     import iqn
 
-    def act(obs: np.ndarray) -> list[int]:
-        return run.policy().act(obs)
+    def act(obs: np.ndarray) -> np.ndarray:
+        return run.agent.predict(obs)[0].argmax(1).numpy()
 
     referee = make_referee()
-    with iqn.tuned_torch():
-        run = iqn.Run(iqn.configure({"seed": seed, "episodes": 1000}))
-        while referee.check(act, run.steps) and run.progress() < 1:
-            run.round()
-        return referee.report(act, run.steps)
+    with tempfile.TemporaryDirectory() as out, ExitStack() as stack:
+        run = iqn.open_run(Path(out), False, False, {"seed": seed}, stack)
+        while referee.check(act, run.replay.added) and run.actor.begun < 1000 + run.config.num_envs:
+            iqn.train_round(run.agent, run.actor, run.replay)
+        return referee.report(act, run.replay.added)
 
 
 def race(side: Side, seed: int) -> Result:
@@ -80,8 +80,8 @@ def spread(runs: list[Result], goal: int) -> str:
 
 
 def main() -> None:
-    jobs = {  # seed by seed, so that a slow spell hits every side alike
-        f"{name} {FIRST_SEED + i}": Job(partial(race, side, FIRST_SEED + i), f"{side.files} bench/referee.py")
+    jobs: dict[str, Job] = {  # seed by seed, so that a slow spell hits every side alike
+        f"{name} {FIRST_SEED + i}": partial(race, side, FIRST_SEED + i)
         for i in range(max(side.seeds for side in SIDES.values()))
         for name, side in SIDES.items()
         if i < side.seeds

@@ -48,6 +48,99 @@ class Routes(gym.Env):
         return place, arrived * (10.0 if self.route else 6.0), arrived, False, {}
 
 
+class Offer(gym.Env):
+    """One step. One time in 250 it shows a price of 50 to 100, and otherwise 0. Action 1 pays the price less 75."""
+
+    observation_space = gym.spaces.Box(0, 100, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.price = self.np_random.uniform(50, 100) if self.np_random.random() < 1 / 250 else 0.0
+        return np.array([self.price], np.float32), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return np.zeros(1, np.float32), action * (self.price - 75), True, False, {}
+
+
+class Shop(gym.Env):
+    """An inventory that never ends. It shows the stock, and an action orders that many for tomorrow.
+
+    A sale earns 5, an item costs 2, a delivery 3 and a night on the shelf 0.2. `bonus` is added to every reward.
+    """
+
+    SHELF = 24
+    DEMAND = {0: 0.15, 1: 0.2, 3: 0.35, 5: 0.25, 12: 0.05}  # and its chance
+    observation_space = gym.spaces.Box(0, SHELF, (1,))
+    action_space = gym.spaces.Discrete(9)
+
+    def __init__(self, bonus: float = 0) -> None:
+        self.bonus = bonus
+        self.looks = np.arange(self.SHELF + 1, dtype=np.float32)[:, None]  # each state's observation
+        self.initial_state_distrib = np.eye(self.SHELF + 1)[0]
+        self.P = {stock: {order: self.days(stock, order) for order in range(9)} for stock in range(self.SHELF + 1)}
+
+    def days(self, stock: int, order: int) -> list[tuple[float, int, float, bool]]:
+        """What may happen, as Gymnasium's toy tasks list it."""
+        fixed = self.bonus - 2 * order - 3 * (order > 0) - 0.2 * stock
+        sales = [(chance, min(stock, demand)) for demand, chance in self.DEMAND.items()]
+        return [(chance, min(stock - sold + order, self.SHELF), fixed + 5 * sold, False) for chance, sold in sales]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.stock = 0
+        return self.looks[0].copy(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        luck = self.np_random.random()
+        for day in self.P[self.stock][action]:
+            luck -= day[0]
+            if luck < 0:
+                break
+        _, self.stock, reward, _ = day
+        return self.looks[self.stock].copy(), reward, False, False, {}
+
+
+class Season(gym.Env):
+    """An inventory over 26 weeks. It shows the stock, the order on its way and the week, and pays minus the costs.
+
+    An item left over costs 1 a week, and a lost sale 9. Demand is about 4, and in 3% of the weeks 12 more.
+    """
+
+    observation_space = gym.spaces.Box(0, 40, (3,))
+    action_space = gym.spaces.Discrete(11)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.state = 10, 4, 0
+        return np.array(self.state, np.float32), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        stock, arriving, week = self.state
+        demand = int(self.np_random.poisson(4)) + (12 if self.np_random.random() < 0.03 else 0)
+        sold = min(stock, demand)
+        self.state = min(stock - sold + arriving, 40), action, week + 1
+        return np.array(self.state, np.float32), sold - stock - 9.0 * (demand - sold), week == 25, False, {}
+
+
+class Bets(gym.Env):
+    """20 rounds, and it shows which this is. Action 0 pays a sure 1, and action 1 tosses a coin for 0 or 4."""
+
+    ROUNDS = 20
+    observation_space = gym.spaces.Box(0, ROUNDS, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.played = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.played += 1
+        reward = 4.0 * (self.np_random.random() < 0.5) if action else 1.0
+        return np.full(1, self.played, np.float32), reward, self.played == self.ROUNDS, False, {}
+
+
 class Wide(gym.Env):
     """Costs almost nothing to step. Each of 50 actions pays the one of 500 observations that has its index."""
 
@@ -93,6 +186,10 @@ def freak(what: str, task: str = "LunarLander-v3") -> gym.Env:
     return Freak(task, what)
 
 
+def faint_lake() -> gym.Env:
+    return gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), lambda reward: 1e-6 * float(reward))
+
+
 def recipes() -> dict[str, str]:
     """The Python files in docs/your-environment.md, by name."""
     page = (Path(__file__).parents[1] / "docs/your-environment.md").read_text(encoding="utf-8")
@@ -111,9 +208,19 @@ def from_recipe(file: str, name: str) -> gym.Env:
 
 gym.register("Ruin-v0", "bench.tasks:Ruin")
 gym.register("Routes-v0", "bench.tasks:Routes")
+gym.register("Offer-v0", "bench.tasks:Offer")
+gym.register("Shop-v0", "bench.tasks:Shop", max_episode_steps=200)
+gym.register("Season-v0", "bench.tasks:Season")
+gym.register("Bets-v0", "bench.tasks:Bets")
+gym.register("FaintLake-v0", "bench.tasks:faint_lake")
+gym.register(
+    "Pond-v0",
+    "gymnasium.envs.toy_text:FrozenLakeEnv",
+    max_episode_steps=150,
+    kwargs={"desc": ["SFFFFH", "FFHFFF", "FFFFHF", "HFFFFF", "FFHFFH", "FFFFFG"], "success_rate": 0.7},
+)
 gym.register("Wide-v0", "bench.tasks:Wide", max_episode_steps=100)
 gym.register("Freak-v0", "bench.tasks:freak")
 gym.register("Door-v0", "bench.tasks:from_recipe", kwargs={"file": "games.py", "name": "DoorKey-v0"})
 gym.register("Breakout-v0", "bench.tasks:from_recipe", kwargs={"file": "games.py", "name": "MinAtar/Breakout-v1"})
 gym.register("Invaders-v0", "bench.tasks:from_recipe", kwargs={"file": "games.py", "name": "MinAtar/SpaceInvaders-v1"})
-gym.register("History-v0", "bench.tasks:from_recipe", kwargs={"file": "history.py", "name": "WindyHistory-v0"})
