@@ -66,16 +66,16 @@ class Config:
     hidden: int = 128  # units in each of the two hidden layers
     cosines: int = 64  # size of a fraction's cosine embedding
     levels: int = 16  # fractions predicted in an update (N)
-    target_levels: int = 8  # fractions that make up a target (N')
+    target_levels: int = 16  # fractions that make up a target (N')
     policy_levels: int = 32  # fractions that the policy averages and exports (K)
 
-    gamma_steps: int = 55_000  # steps over which the discount is annealed to --gamma
-    n_step: int = 5  # real rewards in a target, before it bootstraps
-    kappa: float = 0.4  # where the Huber loss turns linear, in the network's units
-    mean_weight: float = 0.12  # weight of the mean's squared error in the loss
-    lr: float = 7e-3  # Adam's learning rate at first
-    lr_steps: int = 50_000  # steps until the learning rate and the number of updates begin to fall
-    target_rate: float = 0.033  # how far each of --round-updates moves the target network to the online one
+    gamma_steps: int = 35_000  # steps over which the discount is annealed to --gamma, if no episode times out
+    n_step: int = 4  # real rewards in a target, before it bootstraps
+    kappa: float = 0.2  # where the Huber loss turns linear, in the network's units
+    mean_weight: float = 0.08  # weight of the mean's squared error in the loss
+    lr: float = 6e-3  # Adam's learning rate at first
+    lr_steps: int = 30_000  # steps until the learning rate and the number of updates begin to fall
+    target_rate: float = 0.04  # how far each of --round-updates moves the target network to the online one
     epsilon: float = 0.04  # the least chance of a random action, on the ladder's top rung
 
     num_envs: int = 16  # environments, stepped in turn
@@ -83,22 +83,24 @@ class Config:
     round_updates: int = 12  # updates in a round at first
     batch_size: int = 128  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
-    recency: float = 2.2  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
+    recency: float = 2.3  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
     warmup_steps: int = 500  # steps before the first update
 
 
 DDQN_DEFAULTS = {"kappa": 4.0}  # where the baseline's own search led elsewhere
 
-ADAM: dict = {"betas": (0.83, 0.99), "eps": 0.01, "weight_decay": 0.02}
-LR_FLOOR = 0.4  # the learning rate ends at this share of its first value
-UPDATES_FLOOR = 0.33  # and the updates in a round at this
-FIRST_GAMMA = 0.96  # where the annealing starts
-LADDER = 1, 0.5, 0.25, 0, 0.12, 0.06, 0.03, 0  # episodes take these shares of ε in turn, so some are wholly greedy
-MEMORY = 18_000  # steps, over which time-outs raise ε
-MAX_HOLD = 30  # repeats of one random action, at an ε of 1
+ADAM: dict = {"betas": (0.93, 0.99), "eps": 0.003, "weight_decay": 0.02}
+LR_FLOOR = 0.25  # the learning rate ends at this share of its first value
+UPDATES_FLOOR = 0.5  # and the updates in a round at this
+FIRST_GAMMA = 0.95  # where the annealing starts
+LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
+MAX_HOLD = 80  # times ε: the most repeats of one random action
+MEMORY = 5000  # greedy steps, over which time-outs are counted
+LOST_EPSILON = 0.4  # ε while every greedy episode times out
+LOST_DELAY = 0.75  # and the share of its steps that the annealing then ignores
 OBS_SCALE = 0.36  # an observation's standard deviation inside the network
-RETURN_SCALE = 4.5  # and a centred return's mean size
-CENTRE_RATE = 0.008  # how far a round moves the centre to the targets' mean
+RETURN_SCALE = 2.0  # and a centred return's mean size
+RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
 AVERAGING = 8  # the policy that ships averages the weights over about the last eighth of the run
 OUTLIER = 10.0  # deviations of an observation, or ranges of a reward
 
@@ -214,8 +216,8 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
 
     # The learning rate and the number of updates fall as 1 / steps. No schedule knows the budget, so a run can go on.
     agent.rounds += 1
-    agent.experience += len(steps.obs)
-    youth = min(1, config.lr_steps / agent.experience)
+    agent.experience += len(steps.obs) * (1 - LOST_DELAY * actor.timeouts)
+    youth = min(1, config.lr_steps / (agent.rounds * len(steps.obs)))
     agent.optimiser.param_groups[0]["lr"] = config.lr * max(youth, LR_FLOOR)
     updates = math.ceil(config.round_updates * max(youth, UPDATES_FLOOR))
 
@@ -287,7 +289,7 @@ class Actor:
         self.envs = envs
         self.episodes: list[Episode] = []
         self.begun = 0
-        self.timeouts = 1.0  # the share of recent steps that lay in episodes which ran out of time
+        self.timeouts = 1.0  # the share of recent greedy steps whose episode ran out of time: how lost the policy is
 
     def begin(self, env: gym.Env, rng: Generator) -> Episode:
         self.begun += 1
@@ -300,7 +302,7 @@ class Actor:
         self.episodes = self.episodes or [self.begin(env, rng) for env in self.envs]
         self.finished = []  # episodes, each with the number of the round's steps until its end
         act = agent.policy(agent.online)
-        top = max(self.timeouts, agent.config.epsilon)  # to run out of time is the sign of a policy that is lost
+        top = max(LOST_EPSILON * self.timeouts**2, agent.config.epsilon)
         rows = []
         for _ in range(agent.config.round_ticks):
             for i, greedy in enumerate(act(self.episodes)):
@@ -308,8 +310,9 @@ class Actor:
                 action = episode.explore(greedy, top * episode.rung if agent.experience else 1, rng)
                 rows.append((*episode.step(action), action != greedy))
                 if episode.ended:
-                    weight = 1 - math.exp(-len(episode.actions) / MEMORY)
-                    self.timeouts += weight * (1 - episode.terminated - self.timeouts)
+                    if not episode.rung:  # a random action may cause a time-out, and must not call for more of them
+                        weight = min(1, len(episode.actions) / MEMORY)
+                        self.timeouts += weight * (1 - episode.terminated - self.timeouts)
                     self.finished.append((len(rows), episode))
                     self.episodes[i] = self.begin(episode.env, rng)
         return Steps(*map(np.array, zip(*rows, strict=True)))
@@ -337,7 +340,7 @@ class Agent:
     """Three copies of the network. `online` learns and explores, `target` follows it and values the next state,
     and `average` follows it far more slowly, which makes it the steadiest: it is the policy that ships."""
 
-    SAVED = "online target average normaliser optimiser rounds experience centre"
+    SAVED = "online target average normaliser optimiser rounds experience centre average_offset"
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         self.config = config
@@ -352,8 +355,9 @@ class Agent:
         self.optimiser: Any = torch.optim.AdamW(self.online.parameters(), fused=True, **ADAM)
         self.optimiser._accelerator_graph_capture_health_check = int  # it would wake a GPU, even in a CPU run
         self.rounds = 0  # since learning began
-        self.experience = 0  # their steps
-        self.centre = 0.0  # a reward for each step, over the normaliser's baseline
+        self.experience = 0.0  # their steps, less LOST_DELAY
+        self.centre = 0.0  # a return, over what the normaliser's baseline would earn
+        self.average_offset = 0.0  # the one that goes with `average`
 
     def gamma(self) -> float:
         """Annealed. A wasted step costs only a share 1 − γ of the value, which the noise of early learning hides."""
@@ -361,12 +365,9 @@ class Agent:
         growing = 1 - (1 - config.gamma) * config.gamma_steps / max(self.experience, 1)
         return min(config.gamma, max(growing, FIRST_GAMMA))
 
-    def horizon(self) -> float:
-        return 1 / (1 - self.gamma() or 1)  # undiscounted, an offset cancels between steps, and any size will do
-
     def offset(self) -> float:
         """Reward centring: a return is this offset, plus the unit times the network's output."""
-        return (self.normaliser.baseline + self.centre) * self.horizon()
+        return self.centre + self.normaliser.baseline / (1 - self.gamma() or math.inf)
 
     def draw_taus(self, count: int) -> Tensor:
         """Stratified: one from each of `count` equal slices of (0, 1), which is steadier than any `count` of them."""
@@ -404,15 +405,15 @@ class Agent:
         """What ships: the average network's scores and quantiles, in the environment's own units."""
         features = self.average.trunk(self.normaliser.standardiser()(obs))
         outputs = self.scorer(self.average)(features), self.quantiles(self.average, features)
-        return [self.offset() + self.normaliser.unit * output for output in outputs]
+        return [self.average_offset + self.normaliser.unit * output for output in outputs]
 
     def rescale(self, targets: Tensor) -> Tensor:
         """Moves the centre and the unit towards the targets' mean and size. As in PopArt, the heads follow the unit."""
-        shift = CENTRE_RATE * targets.mean().item()
-        self.centre += shift * self.normaliser.unit / self.horizon()
+        rate = max(RESCALE_RATE, 1 / self.rounds)
+        shift = rate * targets.mean().item()
         size = targets.abs().mean().item() / RETURN_SCALE or 1  # unsquared, or a rare ruin would set it
-        rate = max(0.01, 1 / self.rounds)
-        growth = math.sqrt(1 - rate + rate * size**2)
+        growth = 1 - rate + rate * size
+        self.centre += shift * self.normaliser.unit
         self.normaliser.unit *= growth
         for network in self.online, self.target, self.average:
             network.head.data /= growth
@@ -423,6 +424,7 @@ class Agent:
         """Polyak averaging, by a round's worth."""
         fast = 1 - (1 - self.config.target_rate) ** self.config.round_updates
         slow = AVERAGING / (AVERAGING + self.rounds)
+        self.average_offset += slow * (self.offset() - self.average_offset)
         for network, rate in (self.target, fast), (self.average, slow):
             for weight, online in zip(network.parameters(), self.online.parameters(), strict=True):
                 weight.lerp_(online, rate)
@@ -585,7 +587,7 @@ def make_env(name: str, kwargs: State) -> Any:
         sys.path.append("")  # the working folder
     try:
         env: Any = gym.make(name, **kwargs)
-    except (gym.error.Error, ImportError, TypeError, AssertionError) as error:
+    except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
         raise UserError(f"Cannot make {name}: {error}\nCheck --env, --env-kwargs and any gym.register.") from error
     for key, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
         mistyped = isinstance(parameter.default, bool) and isinstance(kwargs.get(key), str)  # any text counts as true
@@ -853,10 +855,6 @@ def open_run(out: Path, resume: bool, overwrite: bool, settings: State, stack: E
     stack.enter_context(torch.inference_mode(False))  # gradients, even under a caller's no_grad
     torch.set_num_threads(1)  # at this size more threads only wait for each other
     torch.set_flush_denormal(True)  # Adam's moments for an idle unit decay into denormals, slow on many CPUs
-    try:
-        stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
-    except OSError as error:
-        raise UserError(f"Another trainer is using {out}, or it cannot be written ({error}). Change --out.") from None
     files = [file for pattern in FILES.split() for file in out.glob(pattern)]
     state = load_checkpoint(out / "checkpoint.pt") if resume and files else {}
     require(not resume or not overwrite, "--resume is not allowed with --overwrite.")
@@ -864,7 +862,12 @@ def open_run(out: Path, resume: bool, overwrite: bool, settings: State, stack: E
     require(state or settings or not resume, f"{out} has no checkpoint yet. Repeat the command that began the run.")
     config = configure(settings, state.get("config", {}))
     envs = [stack.enter_context(make_env(config.env, config.env_kwargs)) for _ in range(config.num_envs)]
-    run = Run(config, envs, measure_spaces(envs[0], config, 0 if state else config.buffer_size))
+    spaces = measure_spaces(envs[0], config, 0 if state else config.buffer_size)
+    try:
+        stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
+    except OSError as error:
+        raise UserError(f"Another trainer is using {out}, or it cannot be written ({error}). Change --out.") from None
+    run = Run(config, envs, spaces)
     if state:
         run.load(state)
     elif files:

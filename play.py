@@ -129,7 +129,7 @@ def make_env(name: str, kwargs: State) -> Any:
         sys.path.append("")  # the working folder
     try:
         env: Any = gym.make(name, **kwargs)
-    except (gym.error.Error, ImportError, TypeError, AssertionError) as error:
+    except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
         raise UserError(f"Cannot make {name}: {error}\nCheck --env, --env-kwargs and any gym.register.") from error
     for key, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
         mistyped = isinstance(parameter.default, bool) and isinstance(kwargs.get(key), str)  # any text counts as true

@@ -39,7 +39,7 @@ def control(make_referee: Callable[[], Referee], seed: int) -> Result:
     tenth = partial(gym.wrappers.TransformReward, func=lambda reward: float(reward) / 10)
     model = DQN(
         "MlpPolicy", make_vec_env(ENV, ours.num_envs, seed, wrapper_class=tenth), seed=seed, device="cpu",
-        learning_rate=lambda remaining: ours.lr * np.clip(ours.lr_steps / (1 + (1 - remaining) * budget), iqn.FLOOR, 1),
+        learning_rate=lambda left: ours.lr * np.clip(ours.lr_steps / (1 + (1 - left) * budget), iqn.LR_FLOOR, 1),
         batch_size=ours.batch_size, buffer_size=ours.buffer_size, learning_starts=ours.warmup_steps, gamma=ours.gamma,
         n_steps=ours.n_step, train_freq=ours.round_ticks, gradient_steps=8,
         target_update_interval=ours.num_envs * ours.round_ticks, tau=1 - (1 - ours.target_rate) ** ours.round_updates,
