@@ -72,7 +72,7 @@ class Config:
     gamma_steps: int = 35_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 4  # real rewards in a target, before it bootstraps
     kappa: float = 0.2  # where the Huber loss turns linear, in the network's units
-    mean_weight: float = 0.08  # weight of the mean's squared error in the loss
+    mean_weight: float = 0.06  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 30_000  # steps until the learning rate and the number of updates begin to fall
     target_rate: float = 0.04  # how far each of --round-updates moves the target network to the online one
@@ -83,22 +83,22 @@ class Config:
     round_updates: int = 12  # updates in a round at first
     batch_size: int = 128  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
-    recency: float = 2.3  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
+    recency: float = 2.0  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
     warmup_steps: int = 500  # steps before the first update
 
 
 DDQN_DEFAULTS = {"kappa": 4.0}  # where the baseline's own search led elsewhere
 
 ADAM: dict = {"betas": (0.93, 0.99), "eps": 0.003, "weight_decay": 0.02}
-LR_FLOOR = 0.25  # the learning rate ends at this share of its first value
-UPDATES_FLOOR = 0.5  # and the updates in a round at this
+LR_FLOOR = 0.15  # the learning rate ends at this share of its first value
+UPDATES_FLOOR = 0.66  # and the updates in a round at this
 FIRST_GAMMA = 0.95  # where the annealing starts
 LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
 MAX_HOLD = 80  # times ε: the most repeats of one random action
 MEMORY = 5000  # greedy steps, over which time-outs are counted
 LOST_EPSILON = 0.4  # ε while every greedy episode times out
 LOST_DELAY = 0.75  # and the share of its steps that the annealing then ignores
-OBS_SCALE = 0.36  # an observation's standard deviation inside the network
+OBS_SCALE = 0.45  # an observation's standard deviation inside the network
 RETURN_SCALE = 2.0  # and a centred return's mean size
 RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
 AVERAGING = 8  # the policy that ships averages the weights over about the last eighth of the run
@@ -142,10 +142,10 @@ class Network(nn.Module):
         hidden = config.hidden
         self.trunk = nn.Sequential(  # ψ
             nn.Linear(spaces.obs_size, hidden),
-            nn.ReLU(inplace=True),
+            nn.ReLU(),
             nn.Linear(hidden, hidden),
             nn.LayerNorm(hidden),
-            nn.ReLU(inplace=True),
+            nn.ReLU(),
         )
         self.head = nn.Parameter(torch.zeros(spaces.actions, hidden))
         self.frequencies = nn.Buffer(math.pi * torch.arange(config.cosines), persistent=False)
@@ -248,7 +248,6 @@ class Episode:
 
     def __init__(self, env: Any, seed: int, rung: float = 1) -> None:
         self.env = env
-        self.first_action = int(env.action_space.start)
         self.seed = seed
         self.actions: list[int] = []
         self.total = 0.0
@@ -272,12 +271,12 @@ class Episode:
     def step(self, action: int) -> tuple:
         """Returns a row of Steps, but for `non_greedy`."""
         before = self.obs
-        self.obs, reward, self.terminated, truncated, _ = self.env.step(action + self.first_action)
+        self.obs, reward, self.terminated, truncated, _ = self.env.step(action + int(self.env.action_space.start))
         reward = float(reward)
-        self.ended = self.terminated or truncated
+        self.ended = bool(self.terminated or truncated)
         self.actions.append(action)
         self.total += reward
-        return before, action, reward, self.obs, bool(self.terminated), bool(self.ended)
+        return before, action, reward, self.obs, bool(self.terminated), self.ended
 
 
 class Actor:
@@ -451,7 +450,7 @@ class Replay:
         self.obs[(numbers + self.stride) % self.size] = steps.next_obs
         for name in "obs", "action", "reward", "terminated", "ended", "non_greedy":
             getattr(self, name)[numbers % self.size] = getattr(steps, name)
-        for overwritten in (numbers - self.size).tolist():
+        for overwritten in numbers - self.size:
             self.last_obs.pop(overwritten, None)
         for i in np.flatnonzero(steps.ended & ~steps.terminated).tolist():
             self.last_obs[self.added + i] = steps.next_obs[i].astype(np.float32).tobytes()
@@ -479,13 +478,13 @@ class Replay:
         next_obs = self.obs[(final + self.stride) % self.size]
         for i in np.flatnonzero(goes_on & self.ended[final % self.size]):
             next_obs[i] = np.frombuffer(self.last_obs[final[i]], np.float32)
-        first = window[:, 0]
+        first = starts % self.size
         return Batch(self.obs[first], self.action[first], rewards.sum(1), next_obs, gamma ** (last + 1) * goes_on)
 
 
 def top_two(pair: ndarray, newcomer: ndarray) -> ndarray:
     """The runner-up and the record."""
-    return np.stack([newcomer.clip(*pair), np.maximum(newcomer, pair[1])])
+    return np.sort([*pair, newcomer], axis=0)[1:]
 
 
 class Normaliser(gym.wrappers.utils.RunningMeanStd):
@@ -816,7 +815,7 @@ def draw_curve(run: Run, path: Path) -> None:
     greedy = log[log["epsilon"] == 0]
     size = 1 + len(greedy) // 50
     groups = greedy[len(greedy) % size :].reshape(-1, size)
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    figure = Figure(figsize=(8, 4.5))
     axes = figure.add_subplot(xlabel="steps", ylabel="return", title="The greedy episodes' mean, over all episodes")
     axes.plot(log["step"], log["return"], ".", color="0.85")
     axes.plot(groups["step"].mean(1), groups["return"].mean(1), ".-")
@@ -917,7 +916,7 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
                             if not run.best or np.mean(run.stretch) >= np.mean(run.best["returns"]):
                                 run.best = deepcopy(run.snapshot()) | {"returns": run.stretch}
                             run.stretch = []
-                        if platform.libc_ver()[0] == "glibc":
+                        if "glibc" in platform.libc_ver():
                             ctypes.CDLL(None).malloc_trim(0)  # Box2D's small leaks strand gigabytes of freed tensors
                     if began >= next_save:
                         with forgiven():
@@ -994,7 +993,7 @@ def clean(name: str, value: Any) -> Any:
 
 def usable(device: str) -> bool:
     with suppress(Exception):  # a missing GPU, an old driver and an old card each fail in their own way
-        return bool(device.startswith(("cpu", "cuda")) and torch.ones(1, device=device).sum())
+        return device.startswith(("cpu", "cuda")) and bool(torch.ones(1, device=device))
     return False
 
 
@@ -1034,7 +1033,7 @@ def literal(text: str) -> Any:
     return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
-def key_value(text: str) -> tuple[str, Any]:
+def key_value(text: str) -> tuple:
     key, _, value = map(str.strip, text.partition("="))
     require(key and value, f"{text!r} is no KEY=VALUE, such as enable_wind=true.")
     return key, literal(value)

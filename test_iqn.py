@@ -180,7 +180,7 @@ gym.register("Quirky-v0", Quirky)
 gym.register("Wrapped-v0", wrapped_lander)
 gym.register("Bandit-v0", Bandit)
 gym.register("Cue-v0", Cue)
-BANDIT, CUE = "test_iqn:Bandit-v0", "test_iqn:Cue-v0"
+BANDIT, CUE, SHOP = "test_iqn:Bandit-v0", "test_iqn:Cue-v0", "bench.tasks:Shop-v0"
 
 
 def train(out, *flags):
@@ -228,7 +228,7 @@ def contents(folder):
 def assert_same_run(one, other):
     a, b = checkpoint(one), checkpoint(other)
     torch.testing.assert_close(a["agent"]["optimiser"]["state"], b["agent"]["optimiser"]["state"], rtol=0, atol=0)
-    for part in "online", "target", "average", "normaliser", "centre":
+    for part in "online", "target", "average", "normaliser", "centre", "average_offset":
         torch.testing.assert_close(a["agent"][part], b["agent"][part], rtol=0, atol=0)
     assert log(one) == log(other) != []
 
@@ -391,19 +391,29 @@ def test_in_ddqn_one_network_chooses_and_the_other_values(algo, expected):
 
 def test_the_learning_rate_and_the_updates_fall_as_one_over_the_steps(tmp_path):
     settings = dict(env=BANDIT, warmup_steps=0, lr=0.01, lr_steps=128, round_updates=12, eval_episodes=0)
-    for steps, lr, updates in (128, 0.01, 12), (256, 0.005, 12 + 6):
+    for steps, lr, updates in (128, 0.01, 12), (256, 0.005, 12 + 8), (1024, 0.0015, 12 + 7 * 8):  # to their floors
         iqn.train(tmp_path, resume=True, steps=steps, **settings)
         optimiser = checkpoint(tmp_path)["agent"]["optimiser"]
-        assert (optimiser["param_groups"][0]["lr"], optimiser["state"][0]["step"]) == (lr, updates)
+        assert optimiser["param_groups"][0]["lr"] == pytest.approx(lr) and optimiser["state"][0]["step"] == updates
 
 
-def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
+def test_the_discount_is_annealed_and_the_export_names_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(iqn, "LOST_DELAY", 0)
     agent = two_action_agent(gamma=0.99, gamma_steps=1000)
     for agent.experience, expected in (10, iqn.FIRST_GAMMA), (500, 0.98), (5000, 0.99):
         assert agent.gamma() == pytest.approx(expected)
     assert (two_action_agent(gamma=0.5).gamma(), two_action_agent(gamma=1).gamma()) == (0.5, 1)
     iqn.train(tmp_path, env=BANDIT, steps=256, warmup_steps=0, gamma=1 - 1 / 256, gamma_steps=512)
     assert play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / 128)
+
+
+@pytest.mark.parametrize(("length", "epsilon", "pace"), [(0, 0.4, 0.25), (5, 0.04, 1)])
+def test_time_outs_raise_epsilon_and_slow_the_annealing(length, epsilon, pace, tmp_path, monkeypatch):
+    """The same five steps, which end on the time limit or by themselves."""
+    monkeypatch.setattr(iqn, "MEMORY", 5)
+    rows = iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": length, "max_episode_steps": 5}, steps=1024).log
+    assert rows["epsilon"][-32:].max() == pytest.approx(epsilon)
+    assert checkpoint(tmp_path)["agent"]["experience"] == 5 * 128 * pace  # the first three rounds are the warm-up
 
 
 def test_a_random_action_is_held_for_a_zipf_number_of_steps():
@@ -424,10 +434,10 @@ def test_the_logs_epsilon_is_each_episodes_own_and_some_are_wholly_greedy(num_en
     rows = iqn.train(tmp_path, steps=8000, num_envs=num_envs, round_ticks=128 // num_envs, **settings).log
     assert set(rows["epsilon"][:90]) == {1}  # before the first update
     late = rows[-800:]
-    assert set(late["epsilon"].round(6)) == {rung for rung in iqn.LADDER}
+    assert set(late["epsilon"].round(6)) == {0, 0.2, 0.3, 0.4}
     greedy = late["epsilon"] == 0
     assert greedy.mean() == pytest.approx(0.25, abs=0.01) and set(late["return"][greedy]) == {5}
-    assert late["return"][late["epsilon"] > 0.3].mean() < 4.2
+    assert late["return"][late["epsilon"] > 0.35].mean() < 4.2
 
 
 def test_the_curve_follows_the_greedy_episodes(tmp_path, monkeypatch):
@@ -440,11 +450,10 @@ def test_the_curve_follows_the_greedy_episodes(tmp_path, monkeypatch):
     assert set(greedy.get_ydata()[-20:]) == {5} and every.get_ydata()[-500:].mean() < 4.9
 
 
-def test_a_new_unit_changes_no_prediction(monkeypatch):
+def test_a_new_unit_changes_no_prediction():
     agent, obs = trained(1000).agent, torch.ones(1, 1)
     before, unit = agent.predict(obs), agent.normaliser.unit
-    monkeypatch.setattr(iqn, "CENTRE_RATE", 0)
-    targets = agent.rescale(torch.full((2, 2), 500.0))
+    targets = agent.rescale(torch.tensor([[500.0, -500.0]]))
     assert agent.normaliser.unit > 2 * unit and targets[0, 0] * agent.normaliser.unit == pytest.approx(500 * unit)
     torch.testing.assert_close(agent.predict(obs), before)
 
@@ -510,15 +519,15 @@ def test_the_distribution_on_the_frozen_lake_is_true():
 
 
 def test_the_distribution_is_true_on_a_task_that_never_ends():
-    result = scoring.measure({"env": "bench.tasks:Shop-v0"}, seed=0, forecast=True)
+    result = scoring.measure({"env": SHOP}, seed=0, forecast=True)
     assert result["forecast_error"] < 0.4 and result["q_error"] < 0.03
 
 
 def test_a_constant_on_every_reward_of_an_endless_task_changes_only_the_values():
-    plain, raised = (trained(3000, env="bench.tasks:Shop-v0", env_kwargs={"bonus": bonus}) for bonus in (0, 100))
+    plain, raised = (trained(3000, env=SHOP, env_kwargs={"bonus": bonus}, gamma=0.95) for bonus in (0, 100))
     stocks = torch.arange(25.0)[:, None]
     assert torch.equal(plain(stocks)[0], raised(stocks)[0])
-    torch.testing.assert_close(raised(stocks)[2] - 100 / (1 - plain.agent.gamma()), plain(stocks)[2], rtol=0, atol=0.05)
+    torch.testing.assert_close(raised(stocks)[2] - 100 / 0.05, plain(stocks)[2], rtol=0, atol=0.05)
 
 
 def test_a_rare_but_real_observation_keeps_its_size():
@@ -1307,7 +1316,7 @@ def test_onnx_agrees_with_pytorch_at_any_batch_size(lander):
     with torch.no_grad():
         features = agent.average.trunk(agent.normaliser.standardiser()(obs))
         each = torch.stack([agent.average(features, torch.full((256,), a), taus) for a in range(4)])
-        expected = each.permute(2, 0, 1).sort().values.numpy() * agent.normaliser.unit + agent.offset()
+        expected = each.permute(2, 0, 1).sort().values.numpy() * agent.normaliser.unit + agent.average_offset
     session = onnxruntime.InferenceSession(lander / "policy.onnx")
     for size in 1, 7, 256:
         action, q, quantiles = session.run(["action", "q", "quantiles"], {"obs": obs[:size].numpy()})
@@ -1341,7 +1350,7 @@ def test_an_export_that_disagrees_is_not_written(run, monkeypatch):
 @pytest.mark.parametrize("edit", ["nn.Tanh(),", "nn.ReLU(), nn.Linear(hidden, hidden),"])
 def test_a_run_from_an_edited_network_exports_only_beside_that_copy(edit, tmp_path):
     source = (ROOT / "iqn.py").read_text(encoding="utf-8")
-    (tmp_path / "iqn.py").write_text(source.replace("nn.ReLU(inplace=True),", edit, 1), encoding="utf-8")
+    (tmp_path / "iqn.py").write_text(source.replace("nn.ReLU(),", edit, 1), encoding="utf-8")
     script(tmp_path / "iqn.py", "--env", "CartPole-v1", "--steps", 1000, "--out", tmp_path, check=True)
     with pytest.raises(iqn.UserError, match="another network"):
         export_onnx.export(tmp_path)
@@ -1404,7 +1413,7 @@ def test_a_lone_script_trains_on_a_module_in_the_working_folder(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import gymnasium\ngymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv')"
     )
-    assert script(lone, "--env", "mine:Mine-v0", "episodes", 5, cwd=tmp_path).returncode == 0
+    assert script(lone, "--env", "mine:Mine-v0", "--episodes", 5, cwd=tmp_path).returncode == 0
     assert len(log(tmp_path / "runs" / "default")) >= 5
 
 
@@ -1436,7 +1445,7 @@ def test_a_step_far_from_the_time_limit_has_a_known_return():
 
 
 def test_a_task_that_never_ends_is_calibrated(tmp_path, capsys):
-    iqn.train(tmp_path, env="bench.tasks:Shop-v0", gamma=0.9, steps=30_000, eval_episodes=0)
+    iqn.train(tmp_path, env=SHOP, gamma=0.9, steps=30_000, eval_episodes=0)
     export_onnx.export(tmp_path)
     summary = fly(tmp_path, "--episodes", 50, "--plot", tmp_path / "a.png")
     assert summary["counted_steps"] == 50 * (200 - 29)  # 0.9 ** 29 is the first power under 5%
