@@ -97,7 +97,7 @@ LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every f
 MAX_HOLD = 80  # times ε: the most repeats of one random action
 MEMORY = 5000  # greedy steps, over which time-outs are counted
 LOST_EPSILON = 0.4  # ε while every greedy episode times out
-LOST_DELAY = 0.75  # and the share of its steps that the annealing then ignores
+PATIENCE = 400_000  # steps; the annealing waits for a lost policy, but less and less, and by then not at all
 OBS_SCALE = 0.45  # an observation's standard deviation inside the network
 RETURN_SCALE = 2.0  # and a centred return's mean size
 RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
@@ -177,7 +177,7 @@ def quantile_huber_loss(predictions: Tensor, targets: Tensor, taus: Tensor, kapp
     """
     predictions, targets = torch.broadcast_tensors(predictions.unsqueeze(1), targets)  # [N, N′, batch]
     overshoots = (targets < predictions).float()
-    weights = (taus.view(-1, 1, 1) - overshoots).abs()
+    weights = (taus[:, None, None] - overshoots).abs()
     huber = F.smooth_l1_loss(predictions, targets, beta=kappa, reduction="none")  # Huber(δ) / κ
     return (weights * huber).mean()
 
@@ -216,7 +216,7 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
 
     # The learning rate and the number of updates fall as 1 / steps. No schedule knows the budget, so a run can go on.
     agent.rounds += 1
-    agent.experience += len(steps.obs) * (1 - LOST_DELAY * actor.timeouts)
+    agent.experience += len(steps.obs) * max(1 - actor.timeouts, replay.added / PATIENCE)
     youth = min(1, config.lr_steps / (agent.rounds * len(steps.obs)))
     agent.optimiser.param_groups[0]["lr"] = config.lr * max(youth, LR_FLOOR)
     updates = math.ceil(config.round_updates * max(youth, UPDATES_FLOOR))
@@ -354,7 +354,7 @@ class Agent:
         self.optimiser: Any = torch.optim.AdamW(self.online.parameters(), fused=True, **ADAM)
         self.optimiser._accelerator_graph_capture_health_check = int  # it would wake a GPU, even in a CPU run
         self.rounds = 0  # since learning began
-        self.experience = 0.0  # their steps, less LOST_DELAY
+        self.experience = 0.0  # their steps, as the annealing counts them
         self.centre = 0.0  # a return, over what the normaliser's baseline would earn
         self.average_offset = 0.0  # the one that goes with `average`
 
@@ -550,7 +550,7 @@ FILES = "checkpoint.pt config.json episodes.csv curve.png evaluation.json policy
 COLUMNS = "episode,step,return,length,epsilon,seconds,loss,predicted"
 TIME_LIMIT = 10_000  # steps, for an environment that has no limit of its own
 TRIAL_SEED = 2**29  # of --stop-at's episodes; far from play.py's 0, 1, 2...
-EVALUATION_SEED = 3 * 2**28
+EVALUATION_SEED = 10**9
 BAR = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
 
 State = dict[str, Any]

@@ -397,23 +397,24 @@ def test_the_learning_rate_and_the_updates_fall_as_one_over_the_steps(tmp_path):
         assert optimiser["param_groups"][0]["lr"] == pytest.approx(lr) and optimiser["state"][0]["step"] == updates
 
 
-def test_the_discount_is_annealed_and_the_export_names_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(iqn, "LOST_DELAY", 0)
+def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
     agent = two_action_agent(gamma=0.99, gamma_steps=1000)
     for agent.experience, expected in (10, iqn.FIRST_GAMMA), (500, 0.98), (5000, 0.99):
         assert agent.gamma() == pytest.approx(expected)
     assert (two_action_agent(gamma=0.5).gamma(), two_action_agent(gamma=1).gamma()) == (0.5, 1)
-    iqn.train(tmp_path, env=BANDIT, steps=256, warmup_steps=0, gamma=1 - 1 / 256, gamma_steps=512)
-    assert play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / 128)
+    iqn.train(tmp_path, env=BANDIT, steps=7000, gamma=0.999, gamma_steps=10_000)
+    horizon = checkpoint(tmp_path)["agent"]["experience"] / 10
+    assert 20 < horizon < 700 and play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / horizon)
 
 
-@pytest.mark.parametrize(("length", "epsilon", "pace"), [(0, 0.4, 0.25), (5, 0.04, 1)])
-def test_time_outs_raise_epsilon_and_slow_the_annealing(length, epsilon, pace, tmp_path, monkeypatch):
-    """The same five steps, which end on the time limit or by themselves."""
+@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.4, 3), (5, 0.04, 5)])
+def test_time_outs_raise_epsilon_and_slow_the_annealing(length, epsilon, counted, tmp_path, monkeypatch):
+    """The same five steps, which end on the time limit or by themselves. If lost, rounds 4 to 8 count 0.4 to 0.8."""
     monkeypatch.setattr(iqn, "MEMORY", 5)
+    monkeypatch.setattr(iqn, "PATIENCE", 1280)
     rows = iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": length, "max_episode_steps": 5}, steps=1024).log
     assert rows["epsilon"][-32:].max() == pytest.approx(epsilon)
-    assert checkpoint(tmp_path)["agent"]["experience"] == 5 * 128 * pace  # the first three rounds are the warm-up
+    assert checkpoint(tmp_path)["agent"]["experience"] == pytest.approx(128 * counted)
 
 
 def test_a_random_action_is_held_for_a_zipf_number_of_steps():
