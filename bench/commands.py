@@ -13,7 +13,6 @@ import numpy as np
 from bench.referee import ENV
 
 
-
 class Finished(NamedTuple):
     output: str
     seconds: float

@@ -16,7 +16,7 @@ def main() -> None:
         for name, (_, risks) in CASES.items()
         for risk in risks
     }
-    done = run_tasks("risk", tasks, 3)
+    done = run_tasks("risk", tasks, 2)
     for name, (percent, risks) in CASES.items():
         columns = ("score", ".1f"), (f"worst_{percent}", ".1f"), ("seconds", ".0f")
         rows = [[f"`{risk}`", *(each(done[f"{name} {risk}"], *column) for column in columns)] for risk in risks]

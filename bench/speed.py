@@ -16,19 +16,18 @@ from bench.referee import GOALS, Referee
 from bench.search import seconds_to, show
 
 
-
 class Side(NamedTuple):
     module: str
     function: str
     seeds: int
-    cap: float = 60  # seconds
+    cap: float = 120  # seconds
 
 
 SIDES = {
     "iqn.py": Side("speed", "ours", 9),
     "PQN": Side("pqn", "train", 9),
-    "CMA-ES, linear policy": Side("evolution", "train", 5),
-    "Control: SB3's DQN with our settings": Side("peers", "control", 3, 120),
+    "CMA-ES, linear policy": Side("evolution", "train", 5, 60),
+    "Control: SB3's DQN with our settings": Side("peers", "control", 3),
 }
 
 

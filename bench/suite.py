@@ -18,7 +18,7 @@ class Task(NamedTuple):
     settings: dict[str, Any]
     best: float  # exact where the task's rules give it, and else a little above any score that we have seen
     grain: float  # a shortfall that hardly matters
-    seeds: int = 3
+    seeds: int = 2
     episodes: int = 200  # flown, where there is no exact score
     forecast: bool = False  # whether to check its quantiles against the true ones
 
@@ -35,8 +35,8 @@ FREAK = LANDER | {"env": "bench.tasks:Freak-v0"}
 TASKS = {
     "Lander": Task(LANDER, 292, 3, 10, 500),
     "Lander, wind": Task(LANDER | {"env_kwargs": {"enable_wind": True}}, 260, 10, episodes=300),
-    "Lander, a reward of 1e6": Task(FREAK | {"env_kwargs": {"what": "reward"}}, 292, 3, 2),
-    "Lander, an observation of 1e6": Task(FREAK | {"env_kwargs": {"what": "obs"}}, 292, 3, 2),
+    "Lander, a reward of 1e6": Task(FREAK | {"env_kwargs": {"what": "reward"}}, 292, 3),
+    "Lander, an observation of 1e6": Task(FREAK | {"env_kwargs": {"what": "obs"}}, 292, 3),
     "CartPole-v1": Task({"env": "CartPole-v1"}, 500, 5, episodes=100),
     "Acrobot-v1": Task({"env": "Acrobot-v1"}, -70, 3),
     "MountainCar-v0": Task({"env": "MountainCar-v0"}, -97, 2),

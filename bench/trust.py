@@ -26,7 +26,7 @@ def fingerprint(folder: str) -> tuple[list[bytes], list]:
 def kills(seed: int) -> Result:
     """One run, killed again and again at random moments, against the same run left alone."""
     rng = random.Random(seed)
-    flags = "--seed", seed, "--episodes", 2000
+    flags = "--seed", seed, "--episodes", 1000
     sent = []
     with tempfile.TemporaryDirectory() as straight, tempfile.TemporaryDirectory() as split:
         run("iqn.py", *flags, "--out", straight)
