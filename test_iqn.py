@@ -899,7 +899,7 @@ def test_a_released_run_exports_the_same_values_and_resumes(version, tmp_path):
     obs = {"obs": np.random.default_rng(0).normal(size=(200, 4)).astype("f")}  # some far outside what it has seen
     for new, old in zip(play.Policy(run).session.run(None, obs), old_policy.session.run(None, obs), strict=True):
         np.testing.assert_allclose(new, old, atol=1e-4)
-    assert fly(run)["returns"] == old_returns
+    assert fly(run)["returns"] == old_returns and play.Policy(run).gamma == old_policy.gamma
     steps = before["replay"]["added"] + 1024
     rows = train(run, "--resume", "--steps", steps).log
     after = checkpoint(run)
