@@ -87,8 +87,6 @@ class Config:
     warmup_steps: int = 500  # steps before the first update
 
 
-DDQN_DEFAULTS = {"kappa": 4.0}  # where the baseline's own search led elsewhere
-
 ADAM: dict = {"betas": (0.93, 0.99), "eps": 0.003, "weight_decay": 0.02}
 LR_FLOOR = 0.15  # the learning rate ends at this share of its first value
 UPDATES_FLOOR = 0.66  # and the updates in a round at this
@@ -217,6 +215,8 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
     # The learning rate and the number of updates fall as 1 / steps. No schedule knows the budget, so a run can go on.
     agent.rounds += 1
     agent.experience += len(steps.obs) * max(1 - actor.timeouts, replay.added / PATIENCE)
+    if normaliser.endless:  # a reward that is paid for ever grows with the horizon, faster than the centre follows
+        agent.perpetuity = normaliser.baseline / (1 - agent.gamma() or math.inf)
     youth = min(1, config.lr_steps / (agent.rounds * len(steps.obs)))
     agent.optimiser.param_groups[0]["lr"] = config.lr * max(youth, LR_FLOOR)
     updates = math.ceil(config.round_updates * max(youth, UPDATES_FLOOR))
@@ -339,7 +339,7 @@ class Agent:
     """Three copies of the network. `online` learns and explores, `target` follows it and values the next state,
     and `average` follows it far more slowly, which makes it the steadiest: it is the policy that ships."""
 
-    SAVED = "online target average normaliser optimiser rounds experience centre average_offset"
+    SAVED = "online target average normaliser optimiser rounds experience perpetuity centre average_offset"
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         self.config = config
@@ -355,7 +355,8 @@ class Agent:
         self.optimiser._accelerator_graph_capture_health_check = int  # it would wake a GPU, even in a CPU run
         self.rounds = 0  # since learning began
         self.experience = 0.0  # their steps, as the annealing counts them
-        self.centre = 0.0  # a return, over what the normaliser's baseline would earn
+        self.perpetuity = 0.0  # what the normaliser's baseline would earn for ever
+        self.centre = 0.0  # a typical return, over that
         self.average_offset = 0.0  # the one that goes with `average`
 
     def gamma(self) -> float:
@@ -366,7 +367,7 @@ class Agent:
 
     def offset(self) -> float:
         """Reward centring: a return is this offset, plus the unit times the network's output."""
-        return self.centre + self.normaliser.baseline / (1 - self.gamma() or math.inf)
+        return self.perpetuity + self.centre
 
     def draw_taus(self, count: int) -> Tensor:
         """Stratified: one from each of `count` equal slices of (0, 1), which is steadier than any `count` of them."""
@@ -493,7 +494,7 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
     What only one round has ever shown may be an outlier, so ranges go by the runner-up among the rounds.
     """
 
-    SAVED = "mean var count scale clip highs lows baseline payouts unit"
+    SAVED = "mean var count scale clip highs lows baseline payouts unit endless"
 
     def __init__(self, obs_size: int, device: str) -> None:
         super().__init__(epsilon=0, shape=obs_size)
@@ -504,6 +505,7 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
         self.baseline = 0.0  # a common reward
         self.payouts = np.zeros(2)  # the rewards' distance from it
         self.unit = 1.0
+        self.endless = True  # until an episode terminates
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self.device)
@@ -518,7 +520,10 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
             self.var = np.maximum(self.var, (reach / self.clip) ** 2)  # so that a rare but real value is not clipped
         else:
             self.baseline = float(np.median(steps.reward))
-        rewards = np.append(steps.reward, np.zeros(steps.terminated.sum()))  # an ending pays 0 ever after
+        rewards = steps.reward
+        if steps.terminated.any():
+            self.endless = False
+            rewards = np.append(rewards, 0)  # an ending pays 0 ever after
         self.payouts = top_two(self.payouts, abs(rewards - self.baseline).max())
 
     def reward_limits(self) -> tuple:
@@ -748,7 +753,7 @@ class Run:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Any]:
+def replacing(path: Path) -> Iterator:
     """A file that takes the name `path` only once it is whole and on the disk."""
     scratch = path.with_name(f".{path.name}.tmp")
     try:
@@ -794,7 +799,7 @@ def load_checkpoint(path: Path) -> State:
         with zipfile.ZipFile(path) as archive:  # torch.load misses a flipped bit, even one that marks a tensor a folder
             if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
                 raise ValueError
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = torch.load(path, "cpu", weights_only=True)
         version = state["format"]
         if version == 2:
             migrate(state)
@@ -1007,7 +1012,7 @@ def configure(typed: State, stored: State) -> Config:
     if "episodes" in typed or "steps" in typed:  # a typed budget replaces the whole of the old one
         typed = {"episodes": None, "steps": None} | typed
     known = {name: stored[name] for name in stored if name in Config.__annotations__}
-    config = Config(**(DDQN_DEFAULTS if typed.get("algo") == "ddqn" else {}) | known | typed)
+    config = Config(**known | typed)
     require(config.algo in ("iqn", "ddqn"), "--algo must be iqn or ddqn.")
     if typed.get("risk", "neutral") != "neutral":
         require(config.algo == "iqn", "--risk needs --algo iqn: ddqn learns only the mean return.")

@@ -1122,11 +1122,6 @@ def test_a_setting_that_cannot_be_stored_is_refused_before_training(settings, tm
     assert not (tmp_path / "run").exists()
 
 
-def test_ddqn_has_defaults_of_its_own():
-    assert iqn.configure({"algo": "DDQN"}, {}).kappa != iqn.Config().kappa
-    assert iqn.configure({"algo": "ddqn", "kappa": 0.5}, {}).kappa == 0.5
-
-
 def test_the_scripts_run_in_a_notebook(tmp_path, monkeypatch):
     """As under %run, with an output that is no file."""
     monkeypatch.chdir(tmp_path)
