@@ -71,25 +71,24 @@ class Config:
 
     gamma_steps: int = 35_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 4  # real rewards in a target, before it bootstraps
-    kappa: float = 0.15  # where the Huber loss turns linear, in the network's units
+    kappa: float = 0.2  # where the Huber loss turns linear, in the network's units
     mean_weight: float = 0.06  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
-    lr_steps: int = 30_000  # steps until the learning rate and the number of updates begin to fall
-    target_rate: float = 0.04  # how far each of --round-updates moves the target network to the online one
-    epsilon: float = 0.04  # the least chance of a random action, on the ladder's top rung
+    lr_steps: int = 30_000  # steps until the learning rate begins to fall
+    target_rate: float = 0.05  # how far an update moves the target network to the online one
+    epsilon: float = 0.03  # the least chance of a random action, on the ladder's top rung
 
     num_envs: int = 16  # environments, stepped in turn
     round_ticks: int = 8  # steps of each environment in a round
-    round_updates: int = 12  # updates in a round at first
+    round_updates: int = 10  # updates in a round
     batch_size: int = 128  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
-    recency: float = 2.0  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
+    recency: float = 1.4  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
     warmup_steps: int = 500  # steps before the first update
 
 
 ADAM: dict = {"betas": (0.93, 0.99), "eps": 0.003, "weight_decay": 0.02}
-LR_FLOOR = 0.15  # the learning rate ends at this share of its first value
-UPDATES_FLOOR = 0.66  # and the updates in a round at this
+LR_FLOOR = 0.1  # the learning rate ends at this share of its first value
 FIRST_GAMMA = 0.95  # where the annealing starts
 LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
 MAX_HOLD = 80  # times ε: the most repeats of one random action
@@ -192,13 +191,9 @@ def total_loss(predictions: Tensor, targets: Tensor, taus: Tensor, config: Confi
 
 @torch.no_grad()
 def make_targets(agent: "Agent", batch: Batch, taus: Tensor) -> Tensor:
-    """r + γ Z(x′, a′, τ′) as [N′, batch]."""
-    features = agent.target.trunk(batch.next_obs)
-    if agent.config.algo == "iqn":
-        scores = agent.scorer(agent.target)(features)
-    else:  # Double Q-learning: one network picks a′, and the other values it
-        scores = agent.scorer(agent.online)(agent.online.trunk(batch.next_obs))
-    return batch.reward + batch.discount * agent.target(features, scores.argmax(1), taus)
+    """r + γ Z(x′, a′, τ′) as [N′, batch]. Double Q-learning: one network picks a′, and the other values it."""
+    best = agent.scorer(agent.online)(agent.online.trunk(batch.next_obs)).argmax(1)
+    return batch.reward + batch.discount * agent.target(agent.target.trunk(batch.next_obs), best, taus)
 
 
 def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
@@ -212,21 +207,21 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
     if replay.added < config.warmup_steps or not normaliser.payouts.any():  # rewards that are all alike teach nothing
         return math.nan, math.nan
 
-    # The learning rate and the number of updates fall as 1 / steps. No schedule knows the budget, so a run can go on.
+    # No schedule knows the budget, so a run can go on.
     agent.rounds += 1
     agent.experience += len(steps.obs) * max(1 - actor.timeouts, replay.added / PATIENCE)
-    if normaliser.endless:  # a reward that is paid for ever grows with the horizon, faster than the centre follows
-        agent.perpetuity = normaliser.baseline / (1 - agent.gamma() or math.inf)
     youth = min(1, config.lr_steps / (agent.rounds * len(steps.obs)))
     agent.optimiser.param_groups[0]["lr"] = config.lr * max(youth, LR_FLOOR)
-    updates = math.ceil(config.round_updates * max(youth, UPDATES_FLOOR))
+    if normaliser.endless:  # a reward that is paid for ever grows with the horizon, faster than the centre follows
+        agent.perpetuity = normaliser.baseline / (1 - agent.gamma() or math.inf)
 
     # One sample and one target pass serve the whole round: PyTorch's cost is per call.
-    sample = replay.sample(updates * config.batch_size, agent.gamma(), normaliser.reward_limits(), agent.rng)
+    count = config.round_updates * config.batch_size
+    sample = replay.sample(count, agent.gamma(), normaliser.reward_limits(), agent.rng)
     batch = normaliser.normalise(sample, agent.offset())
     targets = agent.rescale(make_targets(agent, batch, agent.draw_taus(config.target_levels)))
 
-    for start in range(0, len(batch.obs), config.batch_size):
+    for start in range(0, count, config.batch_size):
         rows = slice(start, start + config.batch_size)
         taus = agent.draw_taus(config.levels)
         predictions = agent.online(agent.online.trunk(batch.obs[rows]), batch.action[rows], taus)
@@ -753,7 +748,7 @@ class Run:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator:
+def replacing(path: Path) -> Iterator[Any]:
     """A file that takes the name `path` only once it is whole and on the disk."""
     scratch = path.with_name(f".{path.name}.tmp")
     try:
@@ -799,7 +794,7 @@ def load_checkpoint(path: Path) -> State:
         with zipfile.ZipFile(path) as archive:  # torch.load misses a flipped bit, even one that marks a tensor a folder
             if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
                 raise ValueError
-        state = torch.load(path, "cpu", weights_only=True)
+        state = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format"]
         if version == 2:
             migrate(state)
@@ -820,7 +815,7 @@ def draw_curve(run: Run, path: Path) -> None:
     greedy = log[log["epsilon"] == 0]
     size = 1 + len(greedy) // 50
     groups = greedy[len(greedy) % size :].reshape(-1, size)
-    figure = Figure(figsize=(8, 4.5))
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="steps", ylabel="return", title="The greedy episodes' mean, over all episodes")
     axes.plot(log["step"], log["return"], ".", color="0.85")
     axes.plot(groups["step"].mean(1), groups["return"].mean(1), ".-")
@@ -1038,7 +1033,7 @@ def literal(text: str) -> Any:
     return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
-def key_value(text: str) -> tuple:
+def key_value(text: str) -> tuple[str, Any]:
     key, _, value = map(str.strip, text.partition("="))
     require(key and value, f"{text!r} is no KEY=VALUE, such as enable_wind=true.")
     return key, literal(value)

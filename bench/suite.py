@@ -20,6 +20,7 @@ class Task(NamedTuple):
     grain: float  # a shortfall that hardly matters
     seeds: int = 2
     episodes: int = 200  # flown, where there is no exact score
+    first: int = FIRST_SEED
     forecast: bool = False  # whether to check its quantiles against the true ones
 
     def job(self, seed: int, **changes: Any) -> Job:
@@ -31,9 +32,11 @@ class Task(NamedTuple):
 
 
 LANDER = {"episodes": 1000}
+PAPER = dict(mean_weight=0, kappa=1, n_step=1, gamma=0.99, gamma_steps=0, recency=1, levels=8, target_levels=8)
+PAPER |= dict(lr=0.001, lr_steps=10**9)
 FREAK = LANDER | {"env": "bench.tasks:Freak-v0"}
 TASKS = {
-    "Lander": Task(LANDER, 292, 3, 10, 500),
+    "Lander": Task(LANDER, 292, 3, 10, 500, FIRST_SEED + 3),  # its first three seeds informed the tuning
     "Lander, wind": Task(LANDER | {"env_kwargs": {"enable_wind": True}}, 260, 10, episodes=300),
     "Lander, a reward of 1e6": Task(FREAK | {"env_kwargs": {"what": "reward"}}, 292, 3),
     "Lander, an observation of 1e6": Task(FREAK | {"env_kwargs": {"what": "obs"}}, 292, 3),
@@ -58,9 +61,8 @@ TASKS = {
     "Rare ruin": Task({"env": "bench.tasks:Ruin-v0"}, 0, 0.1),
 }
 EXTRAS = {  # shown, but no part of the suite's one number
-    "Lander, DDQN": Task(LANDER | {"algo": "ddqn"}, 292, 3, 10, 500),
-    "MinAtar Breakout": Task({"env": "bench.tasks:Breakout-v0", "steps": 1_000_000}, math.nan, 1, 1, 100),
-    "MinAtar Space Invaders": Task({"env": "bench.tasks:Invaders-v0", "steps": 1_000_000}, math.nan, 1, 1, 100),
+    "Lander, DDQN": Task(LANDER | {"algo": "ddqn"}, 292, 3, 10, 500, FIRST_SEED + 3),
+    "Lander, nearest to the paper": Task(LANDER | PAPER, 292, 3, 2, 500, FIRST_SEED + 3),
 }
 
 
@@ -74,9 +76,9 @@ def mean(runs: list[Result], key: str, form: str = ".5g") -> str:
 
 def run_tasks(group: str, tasks: dict[str, Task], most: int) -> dict[str, list[Result]]:
     """Each task's results, on at most so many seeds."""
-    seeds = {name: range(FIRST_SEED, FIRST_SEED + min(task.seeds, most)) for name, task in tasks.items()}
-    order = sorted(((seed, name) for name in seeds for seed in seeds[name]), key=lambda pair: pair[0])
-    done = run_all(group, {f"{name} {seed}": tasks[name].job(seed) for seed, name in order}, *PRELOAD)
+    seeds = {name: range(task.first, task.first + min(task.seeds, most)) for name, task in tasks.items()}
+    jobs = {f"{name} {seed}": tasks[name].job(seed) for name in seeds for seed in seeds[name]}
+    done = run_all(group, jobs, *PRELOAD)
     return {name: [done[f"{name} {seed}"] for seed in seeds[name]] for name in seeds}
 
 
@@ -85,10 +87,8 @@ def report(results: dict[str, list[Result]]) -> None:
     rows = []
     for name, runs in results.items():
         known = [f"{TASKS[name].best:g}", f"{regrets[name]:.1f}"] if name in TASKS else ["", ""]
-        rows.append(
-            [name, each(runs, "score", ".4g"), mean(runs, "score", ".4g"), *known, mean(runs, "seconds", ".0f")]
-        )
-    print_table(["Task", "Each seed", "Mean", "Best", "Log regret", "Seconds"], rows)
+        rows.append([name, each(runs, "score", ".4g"), mean(runs, "score", ".4g"), *known])
+    print_table(["Task", "Each seed", "Mean", "Best", "Log regret"], rows)
     print(f"\nMean log regret: {np.mean(list(regrets.values())):.2f}")
     rows = [
         [name, each(runs, "forecast_error", ".2f"), each(runs, "q_error", ".1%"), each(runs, "coverage", ".0%")]
