@@ -71,7 +71,7 @@ class Config:
 
     gamma_steps: int = 35_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 4  # real rewards in a target, before it bootstraps
-    kappa: float = 0.2  # where the Huber loss turns linear, in the network's units
+    kappa: float = 0.1  # where the Huber loss turns linear, in the network's units
     mean_weight: float = 0.06  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 30_000  # steps until the learning rate begins to fall
