@@ -4,14 +4,13 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import play
 from bench.commands import Finished, read_log, run, simulator_seconds
-from bench.jobs import FIRST_SEED, Job, Result, print_table, run_all
+from bench.jobs import Job, Result, print_table, run_all
 from bench.referee import ENV
 
 POLICY = Path("docs/policy.onnx")
@@ -96,11 +95,11 @@ def window() -> Result:
     return {"`play.py --render`": f"{1 / wall:.1f} frames a second, at {1000 * busy:.1f} ms of work each"}
 
 
-def whole_command(seed: int) -> Result:
+def whole_command() -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        training = run("iqn.py", "--episodes", 1000, "--seed", seed, "--out", folder)
+        training = run("iqn.py", "--episodes", 1000, "--out", folder)
         ratio = training.seconds / simulator_seconds(read_log(folder)["step"][-1])
-    return {f"`iqn.py --episodes 1000 --seed {seed}`": f"{cost(training)}; {ratio:.1f} × the simulator"}
+    return {"`iqn.py --episodes 1000`": f"{cost(training)}; {ratio:.1f} × the simulator"}
 
 
 def sizes() -> Result:
@@ -122,8 +121,8 @@ def sizes() -> Result:
 
 
 def main() -> None:
-    jobs: dict[str, Job] = {f"whole {seed}": partial(whole_command, seed) for seed in range(FIRST_SEED, FIRST_SEED + 3)}
-    jobs |= {call.__name__: call for call in (sizes, start_up, decision, playing, window)}
+    calls = whole_command, sizes, start_up, decision, playing, window
+    jobs: dict[str, Job] = {call.__name__: call for call in calls}
     done = run_all("interfaces", jobs)
     rows = [[name, text] for result in done.values() for name, text in result.items() if name not in ("job", "commit")]
     print_table(["Interface", "Cost"], rows)
