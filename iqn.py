@@ -69,10 +69,10 @@ class Config:
     target_levels: int = 16  # fractions that make up a target (N')
     policy_levels: int = 32  # fractions that the policy averages and exports (K)
 
-    gamma_steps: int = 35_000  # steps over which the discount is annealed to --gamma, if no episode times out
+    gamma_steps: int = 28_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 4  # real rewards in a target, before it bootstraps
-    kappa: float = 0.1  # where the Huber loss turns linear, in the network's units
-    mean_weight: float = 0.06  # weight of the mean's squared error in the loss
+    kappa: float = 0.14  # where the Huber loss turns linear, in the network's units
+    mean_weight: float = 0.1  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 30_000  # steps until the learning rate begins to fall
     target_rate: float = 0.05  # how far an update moves the target network to the online one
@@ -83,7 +83,7 @@ class Config:
     round_updates: int = 10  # updates in a round
     batch_size: int = 128  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
-    recency: float = 1.4  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
+    recency: float = 2.0  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
     warmup_steps: int = 500  # steps before the first update
 
 
@@ -91,15 +91,15 @@ ADAM: dict = {"betas": (0.93, 0.99), "eps": 0.003, "weight_decay": 0.02}
 LR_FLOOR = 0.1  # the learning rate ends at this share of its first value
 FIRST_GAMMA = 0.95  # where the annealing starts
 LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
-MAX_HOLD = 80  # times ε: the most repeats of one random action
+MAX_HOLD = 200  # times ε²: the most repeats of one random action
 MEMORY = 5000  # greedy steps, over which time-outs are counted
-LOST_EPSILON = 0.4  # ε while every greedy episode times out
+LOST_EPSILON = 0.5  # ε while every greedy episode times out
 PATIENCE = 400_000  # steps; the annealing waits for a lost policy, but less and less, and by then not at all
 OBS_SCALE = 0.45  # an observation's standard deviation inside the network
-RETURN_SCALE = 2.0  # and a centred return's mean size
+RETURN_SCALE = 7.0  # and a centred return's mean size
 RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
 AVERAGING = 8  # the policy that ships averages the weights over about the last eighth of the run
-OUTLIER = 10.0  # deviations of an observation, or ranges of a reward
+OUTLIER = 20.0  # deviations of an observation, or ranges of a reward
 
 
 class Spaces(NamedTuple):
@@ -260,7 +260,7 @@ class Episode:
             return self.actions[-1]
         if rng.random() >= epsilon:
             return greedy
-        self.hold = min(rng.zipf(2) - 1, int(MAX_HOLD * epsilon))
+        self.hold = min(rng.zipf(2) - 1, int(MAX_HOLD * epsilon**2))
         return int(rng.integers(self.env.action_space.n))
 
     def step(self, action: int) -> tuple:
@@ -405,7 +405,8 @@ class Agent:
     def rescale(self, targets: Tensor) -> Tensor:
         """Moves the centre and the unit towards the targets' mean and size. As in PopArt, the heads follow the unit."""
         rate = max(RESCALE_RATE, 1 / self.rounds)
-        shift = rate * targets.mean().item()
+        # Where episodes terminate, the 0 that follows the end is a better centre than the mean.
+        shift = rate * (targets.mean().item() if self.normaliser.endless else -self.offset() / self.normaliser.unit)
         size = targets.abs().mean().item() / RETURN_SCALE or 1  # unsquared, or a rare ruin would set it
         growth = 1 - rate + rate * size
         self.centre += shift * self.normaliser.unit
