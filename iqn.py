@@ -12,9 +12,7 @@ Part I is the whole algorithm, and you can stop at its end. Part II runs it: env
 """
 
 import argparse
-import atexit
 import ctypes
-import gc
 import inspect
 import json
 import math
@@ -1064,7 +1062,6 @@ def as_program() -> Iterator[None]:
     """In a program, a user's mistake costs a line or two and not a traceback."""
     with suppress(AttributeError):  # a notebook's output has no such settings
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
-    atexit.register(gc.freeze)  # or Python spends half a second collecting PyTorch's objects on the way out
     try:
         yield
     except UserError as error:
