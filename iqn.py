@@ -67,10 +67,10 @@ class Config:
     target_levels: int = 16  # fractions that make up a target (N')
     policy_levels: int = 32  # fractions that the policy averages and exports (K)
 
-    gamma_steps: int = 28_000  # steps over which the discount is annealed to --gamma, if no episode times out
+    gamma_steps: int = 22_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 4  # real rewards in a target, before it bootstraps
-    kappa: float = 0.14  # where the Huber loss turns linear, in the network's units
-    mean_weight: float = 0.1  # weight of the mean's squared error in the loss
+    kappa: float = 0.15  # where the Huber loss turns linear, in the network's units
+    mean_weight: float = 0.05  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 30_000  # steps until the learning rate begins to fall
     target_rate: float = 0.05  # how far an update moves the target network to the online one
@@ -90,14 +90,14 @@ LR_FLOOR = 0.1  # the learning rate ends at this share of its first value
 FIRST_GAMMA = 0.95  # where the annealing starts
 LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
 MAX_HOLD = 200  # times ε²: the most repeats of one random action
-MEMORY = 5000  # greedy steps, over which time-outs are counted
+MEMORY = 10_000  # greedy steps, over which time-outs are counted
 LOST_EPSILON = 0.5  # ε while every greedy episode times out
 PATIENCE = 400_000  # steps; the annealing waits for a lost policy, but less and less, and by then not at all
 OBS_SCALE = 0.45  # an observation's standard deviation inside the network
 RETURN_SCALE = 7.0  # and a centred return's mean size
 RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
 AVERAGING = 8  # the policy that ships averages the weights over about the last eighth of the run
-OUTLIER = 20.0  # deviations of an observation, or ranges of a reward
+OUTLIER = 10.0  # deviations of an observation, or ranges of a reward
 
 
 class Spaces(NamedTuple):
