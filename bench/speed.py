@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench.jobs import FIRST_SEED, Job, Result, print_table, run_all
+from bench.jobs import LANDER_SEED, Job, Result, print_table, run_all
 from bench.referee import GOALS, Referee
 from bench.search import seconds_to, show
 
@@ -80,13 +80,13 @@ def spread(runs: list[Result], goal: int) -> str:
 
 def main() -> None:
     jobs: dict[str, Job] = {  # seed by seed, so that a slow spell hits every side alike
-        f"{name} {FIRST_SEED + i}": partial(race, side, FIRST_SEED + i)
+        f"{name} {LANDER_SEED + i}": partial(race, side, LANDER_SEED + i)
         for i in range(max(side.seeds for side in SIDES.values()))
         for name, side in SIDES.items()
         if i < side.seeds
     }
     done = run_all("speed", jobs, "torch._dynamo")
-    results = {name: [done[f"{name} {FIRST_SEED + i}"] for i in range(side.seeds)] for name, side in SIDES.items()}
+    results = {name: [done[f"{name} {LANDER_SEED + i}"] for i in range(side.seeds)] for name, side in SIDES.items()}
     rows = []
     for name, runs in results.items():
         means, landed, seconds = ([run[key] for run in runs] for key in ("mean", "landed", "seconds"))

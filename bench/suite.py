@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench.jobs import FIRST_SEED, Job, Result, print_table, run_all
+from bench.jobs import FIRST_SEED, LANDER_SEED, Job, Result, print_table, run_all
 from bench.scoring import measure
 
 PRELOAD = "bench.scoring", "torch._dynamo", "matplotlib.figure"
@@ -36,7 +36,7 @@ PAPER = dict(mean_weight=0, kappa=1, n_step=1, gamma=0.99, gamma_steps=0, recenc
 PAPER |= dict(lr=0.001, lr_steps=10**9)
 FREAK = LANDER | {"env": "bench.tasks:Freak-v0"}
 TASKS = {
-    "Lander": Task(LANDER, 292, 3, 10, 500, FIRST_SEED + 3),  # its first three seeds informed the tuning
+    "Lander": Task(LANDER, 292, 3, 10, 500, LANDER_SEED),
     "Lander, wind": Task(LANDER | {"env_kwargs": {"enable_wind": True}}, 260, 10, episodes=300),
     "Lander, a reward of 1e6": Task(FREAK | {"env_kwargs": {"what": "reward"}}, 292, 3),
     "Lander, an observation of 1e6": Task(FREAK | {"env_kwargs": {"what": "obs"}}, 292, 3),
@@ -61,8 +61,8 @@ TASKS = {
     "Rare ruin": Task({"env": "bench.tasks:Ruin-v0"}, 0, 0.1),
 }
 EXTRAS = {  # shown, but no part of the suite's one number
-    "Lander, DDQN": Task(LANDER | {"algo": "ddqn"}, 292, 3, 10, 500, FIRST_SEED + 3),
-    "Lander, nearest to the paper": Task(LANDER | PAPER, 292, 3, 2, 500, FIRST_SEED + 3),
+    "Lander, DDQN": Task(LANDER | {"algo": "ddqn"}, 292, 3, 10, 500, LANDER_SEED),
+    "Lander, nearest to the paper": Task(LANDER | PAPER, 292, 3, 2, 500, LANDER_SEED),
 }
 
 
