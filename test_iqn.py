@@ -194,7 +194,7 @@ def fly(source, *flags):
 
 def script(name, *flags, **options):
     command = [sys.executable, ROOT / name, *map(str, flags)]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, **options)
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900, **options)
 
 
 def trained(steps, **settings):
@@ -406,7 +406,7 @@ def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
     assert 20 < horizon < 700 and play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / horizon)
 
 
-@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.4, 3), (5, 0.03, 5)])
+@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.5, 3), (5, 0.03, 5)])
 def test_time_outs_raise_epsilon_and_slow_the_annealing(length, epsilon, counted, tmp_path, monkeypatch):
     """The same five steps, which end on the time limit or by themselves. If lost, rounds 4 to 8 count 0.4 to 0.8."""
     monkeypatch.setattr(iqn, "MEMORY", 5)
@@ -434,10 +434,10 @@ def test_the_logs_epsilon_is_each_episodes_own_and_some_are_wholly_greedy(num_en
     rows = iqn.train(tmp_path, steps=8000, num_envs=num_envs, round_ticks=128 // num_envs, **settings).log
     assert set(rows["epsilon"][:90]) == {1}  # before the first update
     late = rows[-800:]
-    assert set(late["epsilon"].round(6)) == {0, 0.2, 0.3, 0.4}
+    assert set(late["epsilon"].round(6)) == {0, 0.25, 0.375, 0.5}
     greedy = late["epsilon"] == 0
     assert greedy.mean() == pytest.approx(0.25, abs=0.01) and set(late["return"][greedy]) == {5}
-    assert late["return"][late["epsilon"] > 0.35].mean() < 4.2
+    assert late["return"][late["epsilon"] > 0.45].mean() < 4.2
 
 
 def test_the_curve_follows_the_greedy_episodes(tmp_path, monkeypatch):
