@@ -67,14 +67,14 @@ class Config:
     target_levels: int = 16  # fractions that make up a target (N')
     policy_levels: int = 32  # fractions that the policy averages and exports (K)
 
-    gamma_steps: int = 22_000  # steps over which the discount is annealed to --gamma, if no episode times out
+    gamma_steps: int = 25_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 4  # real rewards in a target, before it bootstraps
-    kappa: float = 0.15  # where the Huber loss turns linear, in the network's units
-    mean_weight: float = 0.05  # weight of the mean's squared error in the loss
+    kappa: float = 0.16  # where the Huber loss turns linear, in the network's units
+    mean_weight: float = 0.08  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
-    lr_steps: int = 30_000  # steps until the learning rate begins to fall
+    lr_steps: int = 50_000  # steps until the learning rate begins to fall
     target_rate: float = 0.05  # how far an update moves the target network to the online one
-    epsilon: float = 0.03  # the least chance of a random action, on the ladder's top rung
+    epsilon: float = 0.035  # the least chance of a random action, on the ladder's top rung
 
     num_envs: int = 16  # environments, stepped in turn
     round_ticks: int = 8  # steps of each environment in a round
@@ -85,18 +85,18 @@ class Config:
     warmup_steps: int = 500  # steps before the first update
 
 
-ADAM: dict = {"betas": (0.93, 0.99), "eps": 0.003, "weight_decay": 0.02}
-LR_FLOOR = 0.1  # the learning rate ends at this share of its first value
+ADAM: dict = {"betas": (0.93, 0.99), "eps": 0.003}
+LR_FLOOR = 0.2  # the learning rate ends at this share of its first value
 FIRST_GAMMA = 0.95  # where the annealing starts
 LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
 MAX_HOLD = 200  # times ε²: the most repeats of one random action
-MEMORY = 10_000  # greedy steps, over which time-outs are counted
+MEMORY = 7000  # greedy steps, over which time-outs are counted
 LOST_EPSILON = 0.5  # ε while every greedy episode times out
 PATIENCE = 400_000  # steps; the annealing waits for a lost policy, but less and less, and by then not at all
 OBS_SCALE = 0.45  # an observation's standard deviation inside the network
 RETURN_SCALE = 7.0  # and a centred return's mean size
 RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
-AVERAGING = 8  # the policy that ships averages the weights over about the last eighth of the run
+AVERAGING = 12  # the policy that ships averages the weights over about the last twelfth of the run
 OUTLIER = 10.0  # deviations of an observation, or ranges of a reward
 
 
@@ -344,7 +344,7 @@ class Agent:
             self.online = Network(spaces, config).to(config.device)
         self.target = deepcopy(self.online)
         self.average = deepcopy(self.online)
-        self.optimiser: Any = torch.optim.AdamW(self.online.parameters(), fused=True, **ADAM)
+        self.optimiser: Any = torch.optim.Adam(self.online.parameters(), fused=True, **ADAM)
         self.optimiser._accelerator_graph_capture_health_check = int  # it would wake a GPU, even in a CPU run
         self.rounds = 0  # since learning began
         self.experience = 0.0  # their steps, as the annealing counts them
