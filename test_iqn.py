@@ -388,9 +388,9 @@ def test_one_network_chooses_and_the_other_values():
     assert iqn.make_targets(agent, NEXT, torch.tensor([0.5])).item() == 10.5
 
 
-def test_the_learning_rate_falls_as_one_over_the_steps_to_a_tenth(tmp_path):
+def test_the_learning_rate_falls_as_one_over_the_steps_to_a_fifth(tmp_path):
     settings = dict(env=BANDIT, warmup_steps=0, lr=0.01, lr_steps=128, round_updates=3, eval_episodes=0)
-    for steps, lr, updates in (128, 0.01, 3), (256, 0.005, 6), (2560, 0.001, 60):
+    for steps, lr, updates in (128, 0.01, 3), (256, 0.005, 6), (2560, 0.002, 60):
         iqn.train(tmp_path, resume=True, steps=steps, **settings)
         optimiser = checkpoint(tmp_path)["agent"]["optimiser"]
         assert optimiser["param_groups"][0]["lr"] == pytest.approx(lr) and optimiser["state"][0]["step"] == updates
