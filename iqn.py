@@ -28,7 +28,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,16 +69,17 @@ class Config:
 
     gamma_steps: int = 25_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 4  # real rewards in a target, before it bootstraps
+    tail_n_step: int = 64  # the same in a round's extra update of the lowest fractions; 0 skips that update
     kappa: float = 0.16  # where the Huber loss turns linear, in the network's units
     mean_weight: float = 0.08  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 50_000  # steps until the learning rate begins to fall
-    target_rate: float = 0.05  # how far an update moves the target network to the online one
+    target_rate: float = 0.06  # how far an update moves the target network to the online one
     epsilon: float = 0.035  # the least chance of a random action, on the ladder's top rung
 
     num_envs: int = 16  # environments, stepped in turn
     round_ticks: int = 8  # steps of each environment in a round
-    round_updates: int = 10  # updates in a round
+    round_updates: int = 8  # updates in a round
     batch_size: int = 128  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
     recency: float = 2.0  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
@@ -194,6 +195,25 @@ def make_targets(agent: "Agent", batch: Batch, taus: Tensor) -> Tensor:
     return batch.reward + batch.discount * agent.target(agent.target.trunk(batch.next_obs), best, taus)
 
 
+def learn(agent: "Agent", replay: "Replay", config: Config, top: float) -> tuple:
+    """Gradient steps on the fractions up to `top`. They share a sample and a target pass: PyTorch's cost is per call."""
+    normaliser = agent.normaliser
+    count = config.round_updates * config.batch_size
+    sample = replay.sample(count, config.n_step, agent.gamma(), normaliser.reward_limits(), agent.rng)
+    batch = normaliser.normalise(sample, agent.offset())
+    targets = agent.rescale(make_targets(agent, batch, agent.draw_taus(config.target_levels)))
+
+    for start in range(0, count, config.batch_size):
+        rows = slice(start, start + config.batch_size)
+        taus = top * agent.draw_taus(config.levels)
+        predictions = agent.online(agent.online.trunk(batch.obs[rows]), batch.action[rows], taus)
+        loss = total_loss(predictions, targets[:, rows], taus, config)
+        agent.optimiser.zero_grad()
+        loss.backward()
+        agent.optimiser.step()
+    return loss.item(), predictions.mean().item() * normaliser.unit + agent.offset()
+
+
 def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
     """Act, remember, learn. Training is this, over and over. Returns the last loss and mean prediction, for the log."""
     config = agent.config
@@ -213,22 +233,13 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
     if normaliser.endless:  # a reward that is paid for ever grows with the horizon, faster than the centre follows
         agent.perpetuity = normaliser.baseline / (1 - agent.gamma() or math.inf)
 
-    # One sample and one target pass serve the whole round: PyTorch's cost is per call.
-    count = config.round_updates * config.batch_size
-    sample = replay.sample(count, agent.gamma(), normaliser.reward_limits(), agent.rng)
-    batch = normaliser.normalise(sample, agent.offset())
-    targets = agent.rescale(make_targets(agent, batch, agent.draw_taus(config.target_levels)))
-
-    for start in range(0, count, config.batch_size):
-        rows = slice(start, start + config.batch_size)
-        taus = agent.draw_taus(config.levels)
-        predictions = agent.online(agent.online.trunk(batch.obs[rows]), batch.action[rows], taus)
-        loss = total_loss(predictions, targets[:, rows], taus, config)
-        agent.optimiser.zero_grad()
-        loss.backward()
-        agent.optimiser.step()
+    learned = learn(agent, replay, config, 1)
+    if config.tail_n_step and config.algo == "iqn" and agent.gamma() == config.gamma:
+        # A bootstrapped target treats each step's luck as fresh. Long real returns show the lowest quantile the rest.
+        tail = replace(config, round_updates=1, n_step=config.tail_n_step, levels=2 * config.levels, mean_weight=0)
+        learn(agent, replay, tail, 1 / config.policy_levels)
     agent.follow()
-    return loss.item(), predictions.mean().item() * normaliser.unit + agent.offset()
+    return learned
 
 
 # ---- Acting. Here and below, SAVED names what a checkpoint holds -----------------------------------------------------
@@ -456,11 +467,11 @@ class Replay:
             self.ended[step % self.size] = True
             self.last_obs.setdefault(step, self.obs[(step + self.stride) % self.size].astype(np.float32).tobytes())
 
-    def sample(self, count: int, gamma: float, limits: tuple, rng: Generator) -> Batch:
+    def sample(self, count: int, n_step: int, gamma: float, limits: tuple, rng: Generator) -> Batch:
         """n-step returns. Watkins's cut ends one before a non-greedy action, so they are the greedy policy's."""
         ages = rng.random(count) ** self.config.recency * min(self.added, self.config.buffer_size)
         starts = self.added - 1 - ages.astype(int)
-        ahead = np.arange(self.config.n_step)
+        ahead = np.arange(n_step)
         window = starts[:, None] + ahead * self.stride  # [count, n]
         following = window + self.stride
         window %= self.size
@@ -963,6 +974,7 @@ RANGES = {  # of the settings, and of the risk measures' numbers
     "episodes steps lr_steps buffer_size batch_size": (1, 1e15),
     "eval_episodes seed gamma_steps warmup_steps kappa mean_weight": (0, 2**32),
     "hidden cosines levels target_levels policy_levels n_step recency num_envs round_ticks round_updates": (1, 4096),
+    "tail_n_step": (0, 100),
     "gamma epsilon": (0, 1),
     "lr target_rate cvar": (1e-8, 1),
     "entropic": (1e-20, 1e20),

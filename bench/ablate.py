@@ -9,6 +9,7 @@ SEEDS = 1
 REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that remove it, and the tasks that it is for
     "The mean's error": ({"mean_weight": 0}, ["Rare ruin", "Pond"]),
     "n-step targets": ({"n_step": 1}, ["Lander", "MountainCar-v0"]),
+    "The lower tail's update": ({"tail_n_step": 0}, ["Lander", "Lander, wind"]),
     "The annealed discount": ({"gamma_steps": 0}, ["DoorKey-5x5", "Taxi, rain"]),
     "The higher ε on time-outs": ({"LOST_EPSILON": 0}, ["Taxi-v4", "MountainCar-v0"]),
     "Held actions": ({"MAX_HOLD": 0}, ["MountainCar-v0", "Pond"]),
