@@ -29,6 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -196,14 +197,13 @@ def make_targets(agent: "Agent", batch: Batch, taus: Tensor) -> Tensor:
 
 
 def learn(agent: "Agent", replay: "Replay", config: Config, top: float) -> tuple:
-    """Gradient steps on the fractions up to `top`. They share a sample and a target pass: PyTorch's cost is per call."""
+    """Gradient steps on the fractions up to `top`. They share one sample, as PyTorch's cost is per call."""
     normaliser = agent.normaliser
-    count = config.round_updates * config.batch_size
-    sample = replay.sample(count, config.n_step, agent.gamma(), normaliser.reward_limits(), agent.rng)
+    sample = replay.sample(config, agent.gamma(), normaliser.reward_limits(), agent.rng)
     batch = normaliser.normalise(sample, agent.offset())
     targets = agent.rescale(make_targets(agent, batch, agent.draw_taus(config.target_levels)))
 
-    for start in range(0, count, config.batch_size):
+    for start in range(0, len(batch.obs), config.batch_size):
         rows = slice(start, start + config.batch_size)
         taus = top * agent.draw_taus(config.levels)
         predictions = agent.online(agent.online.trunk(batch.obs[rows]), batch.action[rows], taus)
@@ -236,7 +236,7 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
     learned = learn(agent, replay, config, 1)
     if config.tail_n_step and config.algo == "iqn" and agent.gamma() == config.gamma:
         # A bootstrapped target treats each step's luck as fresh. Long real returns show the lowest quantile the rest.
-        tail = replace(config, round_updates=1, n_step=config.tail_n_step, levels=2 * config.levels, mean_weight=0)
+        tail = replace(config, round_updates=1, n_step=config.tail_n_step, levels=config.policy_levels, mean_weight=0)
         learn(agent, replay, tail, 1 / config.policy_levels)
     agent.follow()
     return learned
@@ -323,7 +323,7 @@ class Actor:
 
 # ---- Risk. The paper's measures average Z over β(τ): lower fractions make bad outcomes count for more ----------------
 
-DISTORTIONS: dict[str, Callable] = {
+DISTORTIONS: dict = {
     "cvar": lambda taus, eta: eta * taus,  # only the worst share η counts
     "wang": lambda taus, eta: torch.special.ndtr(torch.special.ndtri(taus) + eta),  # a shift of η deviations
     "cpw": lambda taus, eta: taus**eta / (taus**eta + (1 - taus) ** eta) ** (1 / eta),  # η = 0.71 models people
@@ -350,7 +350,7 @@ class Agent:
         self.rng = np.random.default_rng(config.seed)
         self.normaliser = Normaliser(spaces.obs_size, config.device)
         self.taus = self.normaliser.tensor((np.arange(config.policy_levels) + 0.5) / config.policy_levels)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)  # for the first weights; NumPy draws everything else
             self.online = Network(spaces, config).to(config.device)
         self.target = deepcopy(self.online)
@@ -381,7 +381,6 @@ class Agent:
         """Of every action, [batch, actions, K]."""
         return network(features.unsqueeze(1), ..., self.taus).mT
 
-    @torch.no_grad()
     def scorer(self, network: Network) -> Callable:
         """From features to each action's score under the risk measure, [batch, actions], in the network's units."""
         name, _, eta = self.config.risk.partition(":")
@@ -405,7 +404,7 @@ class Agent:
         return act
 
     @torch.no_grad()
-    def predict(self, obs: Tensor | ndarray) -> list[Tensor]:
+    def predict(self, obs: Any) -> list[Tensor]:
         """What ships: the average network's scores and quantiles, in the environment's own units."""
         features = self.average.trunk(self.normaliser.standardiser()(obs))
         outputs = self.scorer(self.average)(features), self.quantiles(self.average, features)
@@ -441,7 +440,6 @@ class Replay:
     SAVED = "added obs action reward terminated ended non_greedy last_obs"
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
-        self.config = config
         self.stride = config.num_envs
         self.size = config.buffer_size + self.stride  # with room for the newest rows' next observations
         self.added = 0
@@ -449,12 +447,12 @@ class Replay:
         self.action = np.zeros(self.size, int)
         self.reward = np.zeros(self.size)
         self.terminated, self.ended, self.non_greedy = np.zeros((3, self.size), bool)
-        self.last_obs: dict[int, bytes] = {}  # by step, the next observation where an episode was cut short
+        self.last_obs: dict = {}  # by step, the next observation where an episode was cut short
 
     def add(self, steps: Steps) -> None:
         numbers = self.added + np.arange(len(steps.obs))
         self.obs[(numbers + self.stride) % self.size] = steps.next_obs
-        for name in "obs", "action", "reward", "terminated", "ended", "non_greedy":
+        for name in vars(self).keys() & Steps._fields:  # every column but next_obs
             getattr(self, name)[numbers % self.size] = getattr(steps, name)
         for overwritten in numbers - self.size:
             self.last_obs.pop(overwritten, None)
@@ -467,11 +465,12 @@ class Replay:
             self.ended[step % self.size] = True
             self.last_obs.setdefault(step, self.obs[(step + self.stride) % self.size].astype(np.float32).tobytes())
 
-    def sample(self, count: int, n_step: int, gamma: float, limits: tuple, rng: Generator) -> Batch:
+    def sample(self, config: Config, gamma: float, limits: tuple, rng: Generator) -> Batch:
         """n-step returns. Watkins's cut ends one before a non-greedy action, so they are the greedy policy's."""
-        ages = rng.random(count) ** self.config.recency * min(self.added, self.config.buffer_size)
+        count = config.round_updates * config.batch_size
+        ages = rng.random(count) ** config.recency * min(self.added, config.buffer_size)
         starts = self.added - 1 - ages.astype(int)
-        ahead = np.arange(n_step)
+        ahead = np.arange(config.n_step)
         window = starts[:, None] + ahead * self.stride  # [count, n]
         following = window + self.stride
         window %= self.size
@@ -503,7 +502,7 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
 
     def __init__(self, obs_size: int, device: str) -> None:
         super().__init__(epsilon=0, shape=obs_size)
-        self.device = device
+        self.tensor = partial(torch.as_tensor, dtype=torch.float32, device=device)
         self.scale = OBS_SCALE
         self.clip = OUTLIER
         self.highs, self.lows = np.full((2, 2, obs_size), -np.inf)  # the lows are negated
@@ -511,9 +510,6 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
         self.payouts = np.zeros(2)  # the rewards' distance from it
         self.unit = 1.0
         self.endless = True  # until an episode terminates
-
-    def tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.float32, device=self.device)
 
     def observe(self, steps: Steps) -> None:
         obs = steps.obs.astype(float)
@@ -740,8 +736,7 @@ class Run:
                 torch.save(pack(self) | self.snapshot() | rest, file)
                 (out / "evaluation.json").unlink(missing_ok=True)  # it describes the policy before this one
             self.saved = mark
-        versions = {lib.__name__: lib.__version__ for lib in (torch, gym, np)}
-        write_json(out / "config.json", vars(self.config) | {"versions": versions})
+        write_json(out / "config.json", vars(self.config))
         with forgiven(), replacing(out / "episodes.csv") as file:  # whole from the log, so that no row can repeat
             np.savetxt(file, self.table(), "%d,%d,%.10g,%d,%.4g,%.3f,%.4g,%.5g", header=COLUMNS, comments="")
 
@@ -758,7 +753,7 @@ class Run:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Any]:
+def replacing(path: Path) -> Iterator:
     """A file that takes the name `path` only once it is whole and on the disk."""
     scratch = path.with_name(f".{path.name}.tmp")
     try:
@@ -774,7 +769,7 @@ def replacing(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def forgiven() -> Iterator[None]:
+def forgiven() -> Iterator:
     """For a file that the run can do without. Windows cannot replace one that Excel has open."""
     try:
         yield
@@ -825,12 +820,12 @@ def draw_curve(run: Run, path: Path) -> None:
     greedy = log[log["epsilon"] == 0]
     size = 1 + len(greedy) // 50
     groups = greedy[len(greedy) % size :].reshape(-1, size)
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    figure = Figure()
     axes = figure.add_subplot(xlabel="steps", ylabel="return", title="The greedy episodes' mean, over all episodes")
     axes.plot(log["step"], log["return"], ".", color="0.85")
     axes.plot(groups["step"].mean(1), groups["return"].mean(1), ".-")
     with forgiven(), replacing(path) as file:
-        figure.savefig(file, format="png")
+        figure.savefig(file)
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1044,7 +1039,7 @@ def literal(text: str) -> Any:
     return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
-def key_value(text: str) -> tuple[str, Any]:
+def key_value(text: str) -> tuple:
     key, _, value = map(str.strip, text.partition("="))
     require(key and value, f"{text!r} is no KEY=VALUE, such as enable_wind=true.")
     return key, literal(value)
@@ -1070,7 +1065,7 @@ def parse_flags(argv: list[str] | None = None) -> State:
 
 
 @contextmanager
-def as_program() -> Iterator[None]:
+def as_program() -> Iterator:
     """In a program, a user's mistake costs a line or two and not a traceback."""
     with suppress(AttributeError):  # a notebook's output has no such settings
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]

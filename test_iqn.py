@@ -335,7 +335,8 @@ def test_the_entropic_measure_by_hand(tolerance, expected):
 
 def test_n_step_returns_across_termination_truncation_and_the_wrap():
     """Two environments, ten steps each, in a ring of 13. The first pays 1, 2, 3...; the second always pays 100."""
-    replay = iqn.Replay(iqn.Spaces(1, 10, 0), iqn.Config(num_envs=2, buffer_size=13, n_step=3, recency=1))
+    config = iqn.Config(num_envs=2, buffer_size=13, n_step=3, recency=1)
+    replay = iqn.Replay(iqn.Spaces(1, 10, 0), config)
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
@@ -353,11 +354,11 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
         15: (-7, 150, -9, 0.25),  # cut before the non-greedy step
         19: (-9, 100, -10, 0.5),  # which itself counts
     }
-    obs, _, rewards, next_obs, discounts = replay.sample(500, 0.5, (0, 100), np.random.default_rng(0))
+    obs, _, rewards, next_obs, discounts = replay.sample(config, 0.5, (0, 100), np.random.default_rng(0))
     drawn = set(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True))
     assert len(drawn) == 13 and drawn >= set(expected.values())
     assert set(obs[:, 0]) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
-    assert replay.sample(500, 0.5, (0, 20), np.random.default_rng(0)).reward.max() == 35  # each is clipped, not the sum
+    assert replay.sample(config, 0.5, (0, 20), np.random.default_rng(0)).reward.max() == 35  # clipped one by one
 
 
 def two_action_agent(**settings):
@@ -389,11 +390,24 @@ def test_one_network_chooses_and_the_other_values():
 
 
 def test_the_learning_rate_falls_as_one_over_the_steps_to_a_fifth(tmp_path):
-    settings = dict(env=BANDIT, warmup_steps=0, lr=0.01, lr_steps=128, round_updates=3, eval_episodes=0)
+    settings = dict(env=BANDIT, warmup_steps=0, lr=0.01, lr_steps=128, round_updates=3, tail_n_step=0)
     for steps, lr, updates in (128, 0.01, 3), (256, 0.005, 6), (2560, 0.002, 60):
         iqn.train(tmp_path, resume=True, steps=steps, **settings)
         optimiser = checkpoint(tmp_path)["agent"]["optimiser"]
         assert optimiser["param_groups"][0]["lr"] == pytest.approx(lr) and optimiser["state"][0]["step"] == updates
+
+
+@pytest.mark.parametrize(
+    ("settings", "calls"),
+    [({}, 2), ({"tail_n_step": 0}, 1), ({"algo": "ddqn"}, 1), ({"gamma_steps": 10**6}, 1)],
+)
+def test_the_lowest_slice_gets_an_update_from_long_returns(settings, calls, tmp_path, monkeypatch):
+    seen, loss = [], iqn.total_loss
+    monkeypatch.setattr(iqn, "total_loss", lambda *args: seen.append(args[2:]) or loss(*args))
+    iqn.train(tmp_path, **dict(env=BANDIT, steps=1, warmup_steps=0, round_updates=1, gamma_steps=0) | settings)
+    assert len(seen) == calls and seen[0][0].max() > 15 / 16
+    for taus, config in seen[1:]:
+        assert taus.max() < 1 / 32 and config.n_step == 64 and config.mean_weight == 0
 
 
 def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
@@ -460,10 +474,10 @@ def test_a_new_unit_changes_no_prediction():
 
 @pytest.mark.parametrize(("recency", "share"), [(1, 0.25), (2, 0.5)])
 def test_replay_favours_the_newest_quarter(recency, share):
-    replay = iqn.Replay(iqn.Spaces(1, 2, 0), iqn.Config(recency=recency))
+    replay = iqn.Replay(iqn.Spaces(1, 2, 0), iqn.Config())
     obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
     replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
-    drawn = replay.sample(20_000, 1, (0, 0), np.random.default_rng(0)).obs
+    drawn = replay.sample(iqn.Config(recency=recency, batch_size=2500), 1, (0, 0), np.random.default_rng(0)).obs
     assert (drawn >= 300).mean() == pytest.approx(share, abs=0.01)
 
 
@@ -601,7 +615,7 @@ def test_it_learns_to_land(lander):
     summary = fly(lander, "--episodes", 100)
     assert summary["mean"] > 265 and summary["landed"] >= 0.95
     assert [int(row["episode"]) for row in log(lander)][:1000] == list(range(1, 1001))
-    assert json.loads((lander / "config.json").read_text())["versions"]["torch"] == torch.__version__
+    assert json.loads((lander / "config.json").read_text())["episodes"] == 1000
     assert Image.open(lander / "curve.png").size == (800, 450)
 
 
@@ -939,8 +953,9 @@ def test_format_1_is_migrated_whole(ring, added, tmp_path):
     assert upgrade(tmp_path).returncode == 0
     train(tmp_path, "--resume", "--steps", added, "--eval-episodes", 0)
     new = checkpoint(tmp_path)
-    replay = iqn.unpack(iqn.Replay(iqn.Spaces(*new["spaces"]), iqn.Config(**new["config"])), new["replay"])
-    drawn = replay.sample(20_000, 1, (-9, 9), np.random.default_rng(0))
+    config = iqn.Config(**new["config"] | {"round_updates": 1, "batch_size": 20_000})
+    replay = iqn.unpack(iqn.Replay(iqn.Spaces(*new["spaces"]), config), new["replay"])
+    drawn = replay.sample(config, 1, (-9, 9), np.random.default_rng(0))
     obs, action, reward, next_obs, terminated, _ = (column.numpy() for column in columns)
     ours, theirs = (
         np.unique(np.column_stack([x, a, r, then * goes_on[:, None], goes_on]), axis=0)
