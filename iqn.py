@@ -75,12 +75,12 @@ class Config:
     mean_weight: float = 0.08  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 50_000  # steps until the learning rate begins to fall
-    target_rate: float = 0.06  # how far an update moves the target network to the online one
+    target_rate: float = 0.05  # how far an update moves the target network to the online one
     epsilon: float = 0.035  # the least chance of a random action, on the ladder's top rung
 
     num_envs: int = 16  # environments, stepped in turn
     round_ticks: int = 8  # steps of each environment in a round
-    round_updates: int = 8  # updates in a round
+    round_updates: int = 10  # updates in a round
     batch_size: int = 128  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
     recency: float = 2.0  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
