@@ -42,8 +42,10 @@ def ours(make_referee: Callable[[], Referee], seed: int) -> Result:
     referee = make_referee()
     with tempfile.TemporaryDirectory() as out, ExitStack() as stack:
         run = iqn.open_run(Path(out), False, False, {"seed": seed}, stack)
-        while referee.check(act, run.replay.added) and run.actor.begun < 1000 + run.config.num_envs:
+        episodes = 0
+        while referee.check(act, run.replay.added) and episodes < 1000:
             iqn.train_round(run.agent, run.actor, run.replay)
+            episodes += len(run.actor.finished)
         return referee.report(act, run.replay.added)
 
 
