@@ -252,7 +252,7 @@ class Episode:
     def __init__(self, env: Any, seed: int) -> None:
         self.env = env
         self.seed = seed
-        self.actions: list[int] = []
+        self.actions: list = []
         self.total = 0.0
         self.ended = False
         self.obs, _ = env.reset(seed=seed)
@@ -277,7 +277,7 @@ class Actor:
         self.envs = envs
         self.config = agent.config
         self.rng = agent.rng
-        self.episodes: list[Episode] = []
+        self.episodes: list = []
         self.rewarded_steps = 0  # since the first reward
         self.best_ending = -math.inf  # the best return of an episode that terminated
         self.boldness = [0.0] * len(envs)  # each one's own ε, while it is stuck

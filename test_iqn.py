@@ -19,6 +19,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -71,6 +72,21 @@ class Bandit(gym.Env):
         }[self.game]()
         obs = np.full(1, math.inf if self.unit == 0 else 1, np.float32)
         return obs, reward * self.unit, self.game not in ("endless", "unseeded"), False, {}
+
+
+class Spell(gym.Env):
+    """24 steps, and it shows only which one this is. In one episode in ten, each of them costs 1."""
+
+    observation_space, action_space = spaces.Discrete(25), spaces.Discrete(1)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.unlucky = 0, self.np_random.random() < 0.1
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.time, -float(self.unlucky), self.time == 24, False, {}
 
 
 class Cue(gym.Env):
@@ -180,6 +196,7 @@ gym.register("Quirky-v0", Quirky)
 gym.register("Wrapped-v0", wrapped_lander)
 gym.register("Bandit-v0", Bandit)
 gym.register("Cue-v0", Cue)
+gym.register("Spell-v0", Spell)
 BANDIT, CUE, SHOP = "test_iqn:Bandit-v0", "test_iqn:Cue-v0", "bench.tasks:Shop-v0"
 
 
@@ -228,7 +245,7 @@ def contents(folder):
 def assert_same_run(one, other):
     a, b = checkpoint(one), checkpoint(other)
     torch.testing.assert_close(a["agent"]["optimiser"]["state"], b["agent"]["optimiser"]["state"], rtol=0, atol=0)
-    for part in "online", "target", "average", "normaliser", "centre", "average_offset":
+    for part in "online", "target", "average", "normaliser":
         torch.testing.assert_close(a["agent"][part], b["agent"][part], rtol=0, atol=0)
     assert log(one) == log(other) != []
 
@@ -265,7 +282,7 @@ def lander(tmp_path_factory):
 )
 def test_loss_by_hand(levels, kappa, expected):
     predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
-    assert iqn.quantile_huber_loss(predictions, targets, torch.tensor(levels), kappa) == pytest.approx(expected / 2)
+    assert iqn.quantile_huber_loss(predictions, targets, torch.tensor(levels), kappa).sum() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("kappa", [0, 0.3, 2])
@@ -276,22 +293,27 @@ def test_loss_against_a_plain_loop(kappa):
         delta = float(targets[j, row] - predictions[i, row])
         huber = delta**2 / 2 / kappa if abs(delta) < kappa else abs(delta) - kappa / 2
         total += abs(float(levels[i]) - (delta < 0)) * huber
-    assert iqn.quantile_huber_loss(predictions, targets, levels, kappa) == pytest.approx(total / 105, rel=1e-5)
+    assert iqn.quantile_huber_loss(predictions, targets, levels, kappa).sum() == pytest.approx(total / 35, rel=1e-5)
 
 
-def test_the_total_loss_adds_the_means_error():
-    """The two fractions' own losses are 14/15 and 16/15, and the means are both 1 until the shift."""
-    config, taus = iqn.Config(levels=2, mean_weight=0.5, kappa=0), torch.tensor([0.2, 0.7])
+def plain_agent(obs_size=1, **settings):
+    """Its normaliser changes nothing, and its discount is not annealed."""
+    return iqn.Agent(iqn.Spaces(obs_size, 2, 0), iqn.Config(obs_scale=1, obs_clip=1e30, gamma_steps=0, **settings))
+
+
+def test_the_total_loss_weighs_the_fractions_and_adds_the_means_error():
+    """Both slices weigh 1 / √(4 · ¼ · ¾). Their own losses are 14/15 and 16/15, and the means are 1 until the shift."""
+    agent, taus, weight = plain_agent(levels=2, mean_weight=0.5, kappa=0), torch.tensor([0.2, 0.7]), 0.75**-0.5
     predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
-    assert iqn.total_loss(predictions, targets, taus, config) == pytest.approx(2)
-    shifted = iqn.total_loss(torch.zeros(2, 1), torch.full((1, 1), 3.0), taus, config)
-    assert shifted == pytest.approx(3 * 0.9 + 0.5 * 2 * 9)
+    assert iqn.total_loss(agent, predictions, targets, taus) == pytest.approx(2 * weight)
+    shifted = iqn.total_loss(agent, torch.zeros(2, 1), torch.full((1, 1), 3.0), taus)
+    assert shifted == pytest.approx(3 * 0.9 * weight + 0.5 * 2 * 9)
 
 
 def test_ddqn_weighs_both_sides_alike():
-    config, taus = iqn.Config(algo="ddqn", levels=2, mean_weight=0, kappa=1), torch.tensor([0.2, 0.7])
+    agent = plain_agent(algo="ddqn", mean_weight=0, kappa=1)
     for target in -3.0, 3.0:
-        assert iqn.total_loss(torch.zeros(1, 1), torch.full((1, 1), target), taus, config) == 2.5
+        assert iqn.total_loss(agent, torch.zeros(1, 1), torch.full((1, 1), target), torch.tensor([0.2])) == 2.5
 
 
 def test_network_is_the_papers_formula():
@@ -335,14 +357,14 @@ def test_the_entropic_measure_by_hand(tolerance, expected):
 
 def test_n_step_returns_across_termination_truncation_and_the_wrap():
     """Two environments, ten steps each, in a ring of 13. The first pays 1, 2, 3...; the second always pays 100."""
-    config = iqn.Config(num_envs=2, buffer_size=13, n_step=3, recency=1)
-    replay = iqn.Replay(iqn.Spaces(1, 10, 0), config)
+    agent = plain_agent(num_envs=2, buffer_size=13, recency=1, gamma=0.5)
+    replay = iqn.Replay(iqn.Spaces(1, 10, 0), agent.config)
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
         next_obs = np.where(ends[:, None], obs + 0.5, obs + [[1], [-1]])
-        non_greedy = np.array([False, t == 9])
-        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), next_obs, terminated, ends, non_greedy))
+        strayed = np.array([False, t == 9])
+        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), next_obs, terminated, ends, strayed))
     expected = {  # start: obs, rewards, next obs, discount
         8: (4, 5 + 3 + 1.75, 7, 0.125),
         12: (6, 7 + 4 + 2.25, 8.5, 0.125),  # over the wrap, and truncated, so it bootstraps from the last observation
@@ -354,11 +376,10 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
         15: (-7, 150, -9, 0.25),  # cut before the non-greedy step
         19: (-9, 100, -10, 0.5),  # which itself counts
     }
-    obs, _, rewards, next_obs, discounts = replay.sample(config, 0.5, (0, 100), np.random.default_rng(0))
+    obs, _, rewards, next_obs, discounts = map(np.asarray, replay.sample(agent, 500, 3))
     drawn = set(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True))
     assert len(drawn) == 13 and drawn >= set(expected.values())
     assert set(obs[:, 0]) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
-    assert replay.sample(config, 0.5, (0, 20), np.random.default_rng(0)).reward.max() == 35  # clipped one by one
 
 
 def two_action_agent(**settings):
@@ -379,14 +400,15 @@ NEXT = iqn.Batch(None, None, torch.tensor([10.0]), torch.ones(1, 2), torch.tenso
     [("neutral", [10, 12]), ("cvar:0.5", [10.5, 10.5]), ("entropic:1", [10.5, 10.5]), ("entropic:1e15", [10, 12])],
 )
 def test_the_risk_measure_picks_the_targets_action(risk, expected):
-    targets = iqn.make_targets(two_action_agent(risk=risk), NEXT, torch.tensor([0.25, 0.75]))
-    assert targets[:, 0].tolist() == expected
+    agent = two_action_agent(risk=risk)
+    agent.draw_taus = lambda _: torch.tensor([0.25, 0.75])
+    assert iqn.make_targets(agent, NEXT)[:, 0].tolist() == expected
 
 
 def test_one_network_chooses_and_the_other_values():
-    agent = two_action_agent()
+    agent = two_action_agent(target_levels=1)
     agent.online.head.data[0, 0] = 50
-    assert iqn.make_targets(agent, NEXT, torch.tensor([0.5])).item() == 10.5
+    assert iqn.make_targets(agent, NEXT).item() == 10.5
 
 
 def test_the_learning_rate_falls_as_one_over_the_steps_to_a_fifth(tmp_path):
@@ -397,71 +419,51 @@ def test_the_learning_rate_falls_as_one_over_the_steps_to_a_fifth(tmp_path):
         assert optimiser["param_groups"][0]["lr"] == pytest.approx(lr) and optimiser["state"][0]["step"] == updates
 
 
-@pytest.mark.parametrize(
-    ("settings", "calls"),
-    [({}, 2), ({"tail_n_step": 0}, 1), ({"algo": "ddqn"}, 1), ({"gamma_steps": 10**6}, 1)],
-)
-def test_the_lowest_slice_gets_an_update_from_long_returns(settings, calls, tmp_path, monkeypatch):
-    seen, loss = [], iqn.total_loss
-    monkeypatch.setattr(iqn, "total_loss", lambda *args: seen.append(args[2:]) or loss(*args))
-    iqn.train(tmp_path, **dict(env=BANDIT, steps=1, warmup_steps=0, round_updates=1, gamma_steps=0) | settings)
-    assert len(seen) == calls and seen[0][0].max() > 15 / 16
-    for taus, config in seen[1:]:
-        assert taus.max() < 1 / 32 and config.n_step == 64 and config.mean_weight == 0
-
-
-def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
+def test_the_horizon_grows_slowly_while_stuck_and_the_export_names_it(tmp_path):
     agent = two_action_agent(gamma=0.99, gamma_steps=1000)
-    for agent.experience, expected in (10, iqn.FIRST_GAMMA), (500, 0.98), (5000, 0.99):
+    for agent.experience, expected in (10, 0.95), (500, 0.98), (5000, 0.99):
         assert agent.gamma() == pytest.approx(expected)
     assert (two_action_agent(gamma=0.5).gamma(), two_action_agent(gamma=1).gamma()) == (0.5, 1)
-    iqn.train(tmp_path, env=BANDIT, steps=7000, gamma=0.999, gamma_steps=10_000)
-    horizon = checkpoint(tmp_path)["agent"]["experience"] / 10
-    assert 20 < horizon < 700 and play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / horizon)
+    for game, horizon in ("gamble", 128), ("endless", 32):  # of 256, after half or an eighth of the steps
+        kwargs = {"game": game, "max_episode_steps": 5}
+        settings = dict(steps=256, warmup_steps=0, gamma=1 - 1 / 256, gamma_steps=512)
+        iqn.train(tmp_path / game, env=BANDIT, env_kwargs=kwargs, **settings)
+        assert play.Policy(export_onnx.export(tmp_path / game)).gamma == pytest.approx(1 - 1 / horizon)
 
 
-@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.5, 3), (5, 0.035, 5)])
-def test_time_outs_raise_epsilon_and_slow_the_annealing(length, epsilon, counted, tmp_path, monkeypatch):
-    """The same five steps, which end on the time limit or by themselves. If lost, rounds 4 to 8 count 0.4 to 0.8."""
-    monkeypatch.setattr(iqn, "MEMORY", 5)
-    monkeypatch.setattr(iqn, "PATIENCE", 1280)
-    rows = iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": length, "max_episode_steps": 5}, steps=1024).log
-    assert rows["epsilon"][-32:].max() == pytest.approx(epsilon)
-    assert checkpoint(tmp_path)["agent"]["experience"] == pytest.approx(128 * counted)
+def test_only_a_stuck_environment_explores_boldly_and_that_fades(monkeypatch):
+    monkeypatch.setattr(iqn, "FIRST_EPSILON", 0)
+    env = SimpleNamespace(action_space=spaces.Discrete(1000))
+    actor = iqn.Actor([env, env], plain_agent(epsilon=0))
+    for actor.rewarded_steps, expected in (0, 1), (250, 0.75), (10**6, 0):
+        assert actor.epsilon() == expected
+    for episodes, total, terminated, stuck in [
+        (1, -200, False, True),
+        (1, 50, True, True),
+        (22, 50, True, False),  # 0.9 ** 22 is under a tenth
+        (1, 60, False, False),
+        (1, 40, False, True),
+    ]:
+        for _ in range(episodes):
+            actor.review(0, SimpleNamespace(total=total, terminated=terminated))
+        actions = np.array([actor.choose(0, -1) for _ in range(3000)])
+        held = (actions[1:] == actions[:-1]) & (actions[1:] != -1)
+        assert (held.sum() > 30) == (actions != -1).any() == stuck
+        assert actor.choose(1, -1) == -1
 
 
-def test_a_random_action_is_held_for_a_zipf_number_of_steps():
-    """Zipf's law with a power of 2 gives one step with chance 6 / π², and two with a quarter of that."""
-    episode, rng = iqn.Episode(iqn.make_env("bench.tasks:Wide-v0", {}), 0), np.random.default_rng(0)
-    for _ in range(30_000):
-        episode.actions.append(episode.explore(-1, 1, rng))
-    runs = np.array([len(list(run)) for _, run in itertools.groupby(episode.actions)])
-    assert [(runs == 1).mean(), (runs == 2).mean()] == pytest.approx([0.608, 0.152], abs=0.025)
-    episode.hold = 0
-    assert {episode.explore(-1, 0, rng) for _ in range(100)} == {-1}
+@pytest.mark.parametrize(("game", "limit", "stuck"), [("endless", 5, 16), ("endless", -1, 16), ("unseeded", 5, 0)])
+def test_an_environment_without_endings_is_stuck_unless_its_rewards_keep_changing(game, limit, stuck, tmp_path):
+    iqn.train(tmp_path, env=BANDIT, env_kwargs={"game": game, "max_episode_steps": limit}, steps=2500, eval_episodes=0)
+    assert np.count_nonzero(checkpoint(tmp_path)["actor"]["boldness"]) == stuck
 
 
-@pytest.mark.parametrize("num_envs", [1, 16])
-def test_the_logs_epsilon_is_each_episodes_own_and_some_are_wholly_greedy(num_envs, tmp_path):
-    """The coin is soon learned, so a greedy episode earns all 5. Every episode times out, which keeps ε up."""
-    settings = dict(env=QUIRKY, env_kwargs={"length": 0, "max_episode_steps": 5}, gamma=0.5)
-    rows = iqn.train(tmp_path, steps=8000, num_envs=num_envs, round_ticks=128 // num_envs, **settings).log
-    assert set(rows["epsilon"][:90]) == {1}  # before the first update
-    late = rows[-800:]
-    assert set(late["epsilon"].round(6)) == {0, 0.25, 0.375, 0.5}
-    greedy = late["epsilon"] == 0
-    assert greedy.mean() == pytest.approx(0.25, abs=0.01) and set(late["return"][greedy]) == {5}
-    assert late["return"][late["epsilon"] > 0.45].mean() < 4.2
-
-
-def test_the_curve_follows_the_greedy_episodes(tmp_path, monkeypatch):
-    from matplotlib.figure import Figure
-
-    figures = []
-    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
-    iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": 0, "max_episode_steps": 5}, gamma=0.5, steps=8000)
-    every, greedy = figures[0].axes[0].lines
-    assert set(greedy.get_ydata()[-20:]) == {5} and every.get_ydata()[-500:].mean() < 4.9
+def test_some_episodes_begin_with_one_random_action(tmp_path, monkeypatch):
+    monkeypatch.setattr(iqn, "FIRST_EPSILON", 0.5)
+    iqn.train(tmp_path, env="bench.tasks:Routes-v0", steps=13_000, epsilon=0)
+    replay = checkpoint(tmp_path)["replay"]
+    strayed, at_start = replay["strayed"][2000:13_000].numpy(), replay["obs"][2000:13_000, 0].numpy()
+    assert strayed[at_start].mean() == pytest.approx(0.25, abs=0.05) and not strayed[~at_start].any()
 
 
 def test_a_new_unit_changes_no_prediction():
@@ -477,7 +479,7 @@ def test_replay_favours_the_newest_quarter(recency, share):
     replay = iqn.Replay(iqn.Spaces(1, 2, 0), iqn.Config())
     obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
     replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
-    drawn = replay.sample(iqn.Config(recency=recency, batch_size=2500), 1, (0, 0), np.random.default_rng(0)).obs
+    drawn = replay.sample(plain_agent(recency=recency), 20_000, 1).obs.numpy()
     assert (drawn >= 300).mean() == pytest.approx(share, abs=0.01)
 
 
@@ -496,10 +498,7 @@ def test_a_skewed_distribution_is_recovered_with_its_tails():
 
 @pytest.mark.parametrize("algo", ["iqn", "ddqn"])
 def test_a_time_limit_is_no_ending(algo):
-    """Each step pays 1 on average, for ever."""
-    random.seed(0)
-    np.random.seed(0)
-    action, q, _ = learned(20_000, algo=algo, gamma=0.9, env_kwargs={"game": "unseeded", "max_episode_steps": 5})
+    action, q, _ = learned(20_000, algo=algo, gamma=0.9, env_kwargs={"game": "endless", "max_episode_steps": 5})
     assert q[action] == pytest.approx(10, abs=0.3)
 
 
@@ -532,28 +531,11 @@ def test_the_distribution_on_the_frozen_lake_is_true():
     assert result["score"] > 0.73 and result["forecast_error"] < 0.25 and result["q_error"] < 0.05
 
 
-def test_the_distribution_is_true_on_a_task_that_never_ends():
-    """At a short horizon. The suite measures the default one, where the band comes out too narrow."""
-    result = scoring.measure({"env": SHOP, "gamma": 0.95, "steps": 80_000}, seed=0, forecast=True)
-    assert result["forecast_error"] < 0.4 and result["q_error"] < 0.03
-
-
-def test_a_constant_on_every_reward_of_an_endless_task_changes_only_the_values():
-    plain, raised = (trained(3000, env=SHOP, env_kwargs={"bonus": bonus}, gamma=0.95) for bonus in (0, 100))
-    stocks = torch.arange(25.0)[:, None]
-    assert torch.equal(plain(stocks)[0], raised(stocks)[0])
-    torch.testing.assert_close(raised(stocks)[2] - 100 / 0.05, plain(stocks)[2], rtol=0, atol=0.05)
-
-
-def test_a_rare_but_real_observation_keeps_its_size():
-    actions, _, _ = trained(80_000, env="bench.tasks:Offer-v0")(torch.tensor([[0], [55], [68], [82], [95]]))
-    assert actions.tolist() == [0, 0, 0, 1, 1]
-
-
-def test_faint_and_sparse_rewards_are_learned_like_any_others():
-    plain, faint = (trained(3000, env=env)(torch.eye(16))[2] for env in ("FrozenLake-v1", "bench.tasks:FaintLake-v0"))
-    assert plain.max() > 0.1
-    torch.testing.assert_close(1e6 * faint, plain, rtol=0, atol=0.01)
+def test_the_lower_tail_holds_bad_luck_that_lasts():
+    """One episode in ten returns -24. Were each step's luck fresh, the lowest quantile would be about -6."""
+    settings = dict(env="test_iqn:Spell-v0", gamma=1, gamma_steps=0)
+    assert learned(30_000, **settings)[2][0, 0] < -18
+    assert learned(30_000, tail_n_step=0, **settings)[2][0, 0] > -15
 
 
 def test_values_do_not_run_away(tmp_path):
@@ -597,10 +579,11 @@ def test_reward_units_do_not_matter(unit):
     np.testing.assert_allclose(scaled[2] / unit, plain[2], atol=1e-3)
 
 
-@pytest.mark.parametrize(("game", "steps"), [("silent", 3000), ("endless", 3000), ("gamble", 300)])
-def test_until_there_is_something_to_learn_it_acts_at_random_and_says_so(game, steps, tmp_path, capsys):
+@pytest.mark.parametrize(("game", "steps"), [("silent", 3000), ("gamble", 300)])
+def test_a_run_that_made_no_update_says_so(game, steps, tmp_path, capsys):
     rows = iqn.train(tmp_path, env=BANDIT, env_kwargs={"game": game, "max_episode_steps": 5}, steps=steps).log
-    assert set(rows["epsilon"]) == {1} and "no update was made" in capsys.readouterr().out
+    assert "no update was made" in capsys.readouterr().out
+    assert (set(rows["epsilon"]) == {1}) == (game == "silent")  # it acts at random until a reward is seen
 
 
 @pytest.mark.parametrize("kind", ["float64", "tiny", "discrete", "tuple", "dict", "text"])
@@ -616,7 +599,7 @@ def test_it_learns_to_land(lander):
     assert summary["mean"] > 265 and summary["landed"] >= 0.95
     assert [int(row["episode"]) for row in log(lander)][:1000] == list(range(1, 1001))
     assert json.loads((lander / "config.json").read_text())["episodes"] == 1000
-    assert Image.open(lander / "curve.png").size == (800, 450)
+    assert Image.open(lander / "curve.png").size == (640, 480)
 
 
 def test_stop_at_saves_the_policy_that_passed(tmp_path):
@@ -930,7 +913,7 @@ def test_format_2_is_migrated_whole(tmp_path, capsys):
     new = checkpoint(run)
     assert new["format"] == iqn.FORMAT and "fresh episodes" not in capsys.readouterr().out
     assert new["rng"] == old["rng"] and new["replay"].pop("last_obs") == old["replay"].pop("last_obs") != {}
-    old["replay"]["non_greedy"] = old["replay"].pop("strayed")
+    assert new["actor"] == old["explorer"]
     torch.testing.assert_close(new["replay"], old["replay"], rtol=0, atol=0)
     for ours, theirs in (new["agent"], old["agent"]), (new["best"]["agent"], old["keeper"]["agent"]):
         torch.testing.assert_close(ours["optimiser"]["state"], theirs["optimiser"]["state"], rtol=0, atol=0)
@@ -953,9 +936,9 @@ def test_format_1_is_migrated_whole(ring, added, tmp_path):
     assert upgrade(tmp_path).returncode == 0
     train(tmp_path, "--resume", "--steps", added, "--eval-episodes", 0)
     new = checkpoint(tmp_path)
-    config = iqn.Config(**new["config"] | {"round_updates": 1, "batch_size": 20_000})
+    config = iqn.Config(**new["config"])
     replay = iqn.unpack(iqn.Replay(iqn.Spaces(*new["spaces"]), config), new["replay"])
-    drawn = replay.sample(config, 1, (-9, 9), np.random.default_rng(0))
+    drawn = map(np.asarray, replay.sample(plain_agent(4, gamma=1, buffer_size=ring), 20_000, 1))
     obs, action, reward, next_obs, terminated, _ = (column.numpy() for column in columns)
     ours, theirs = (
         np.unique(np.column_stack([x, a, r, then * goes_on[:, None], goes_on]), axis=0)
@@ -1327,7 +1310,7 @@ def test_onnx_agrees_with_pytorch_at_any_batch_size(lander):
     with torch.no_grad():
         features = agent.average.trunk(agent.normaliser.standardiser()(obs))
         each = torch.stack([agent.average(features, torch.full((256,), a), taus) for a in range(4)])
-        expected = each.permute(2, 0, 1).sort().values.numpy() * agent.normaliser.unit + agent.average_offset
+        expected = each.permute(2, 0, 1).sort().values.numpy() * agent.normaliser.unit
     session = onnxruntime.InferenceSession(lander / "policy.onnx")
     for size in 1, 7, 256:
         action, q, quantiles = session.run(["action", "q", "quantiles"], {"obs": obs[:size].numpy()})
