@@ -65,11 +65,11 @@ def convert(graph: Graph, example: np.ndarray) -> onnx.ModelProto:
             input_names=["obs"],
             output_names=["action", "q", "quantiles"],
             dynamic_shapes=({0: "batch"},),
-            opset_version=OPSET,
+            opset_version=18,  # the exporter's lowest; it can convert down only once the constants are folded
             verbose=False,
         )
     assert program is not None
-    model = program.model_proto
+    model = onnx.version_converter.convert_version(program.model_proto, OPSET)
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)  # so that older runtimes open it
     body = model.graph
     for part in (body, *body.node, *body.input, *body.output, *body.value_info, *body.initializer):

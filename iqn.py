@@ -89,7 +89,7 @@ class Config:
     warmup_steps: int = 500  # steps before the first update
 
 
-DDQN_DEFAULTS = {"kappa": 4.0, "adam_eps": 2e-3}  # where the baseline's own tuning led elsewhere
+DDQN_DEFAULTS: dict = {"kappa": 4.0, "adam_eps": 2e-3}  # where the baseline's own tuning led elsewhere
 RETURN_SCALE = 7.0  # a typical return's size inside the network
 AVERAGE_RATE = 0.001  # how far an update moves the averaged network, which ships, to the online one
 EPSILON_STEPS = 1000  # from the first reward, over which ε falls from 1
@@ -378,8 +378,9 @@ class Agent:
             self.online = Network(spaces, config).to(config.device)
         self.target = deepcopy(self.online)
         self.average = deepcopy(self.online)
-        self.optimiser: Any = torch.optim.Adam(self.online.parameters(), betas=(0.93, 0.99), fused=True)
-        self.optimiser._accelerator_graph_capture_health_check = int  # it would wake a GPU, even in a CPU run
+        self.optimiser = torch.optim.Adam(self.online.parameters(), betas=(0.93, 0.99), fused=True)
+        # This check would wake a GPU, even in a CPU run.
+        self.optimiser._accelerator_graph_capture_health_check = int  # type: ignore[method-assign, assignment]
         self.rounds = 0  # since learning began
         self.experience = 0.0  # their steps, of which a stuck environment's count for a quarter
 

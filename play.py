@@ -117,7 +117,7 @@ def literal(text: str) -> Any:
     return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
-def key_value(text: str) -> tuple[str, Any]:
+def key_value(text: str) -> tuple:
     key, _, value = map(str.strip, text.partition("="))
     require(key and value, f"{text!r} is no KEY=VALUE, such as enable_wind=true.")
     return key, literal(value)

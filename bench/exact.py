@@ -11,7 +11,7 @@ import numpy as np
 # Flat observations [batch, size] -> action [batch], q [batch, actions] and quantiles [batch, actions, K]
 Decide = Callable[[np.ndarray], Any]
 ROLLOUTS = 4000  # from each state, for its true quantiles
-NEGLIGIBLE = 1e-6  # a discount past which a rollout stops
+NEGLIGIBLE = 1e-3  # a discount past which a rollout stops
 
 
 class Table:
@@ -54,16 +54,20 @@ class Table:
             total = total + here
         return total / total.sum()
 
-    def returns(self, actions: np.ndarray, gamma: float, steps: int) -> np.ndarray:
-        """[state, ROLLOUTS] discounted returns with no time limit, each built by putting steps in front of another."""
+    def returns(self, actions: np.ndarray, gamma: float, state: int) -> np.ndarray:
+        """Discounted returns from `state`, with no time limit, by rolling the policy through the table."""
         rng = np.random.default_rng(0)
-        luck = (np.arange(ROLLOUTS)[:, None] + 0.5) / ROLLOUTS
-        outcomes = (luck > self.chance[self.states, actions].cumsum(1)[:, None, :-1]).sum(2)
-        step = self.states[:, None], actions[:, None], outcomes
-        rewards, discounts, arrivals = self.reward[step], gamma * self.goes_on[step], self.next[step]
-        returns = np.zeros(outcomes.shape)
-        for _ in range(steps):
-            returns = rewards + discounts * returns[arrivals, rng.permutation(ROLLOUTS)]
+        thresholds = self.chance[self.states, actions].cumsum(1)[:, :-1]
+        returns = np.zeros(ROLLOUTS)
+        running = np.arange(ROLLOUTS)
+        states = np.full(ROLLOUTS, state)
+        discount = 1.0
+        while len(running) and discount > NEGLIGIBLE:
+            outcomes = (rng.random((len(states), 1)) > thresholds[states]).sum(1)
+            step = states, actions[states], outcomes
+            returns[running] += discount * self.reward[step]
+            running, states = running[self.goes_on[step]], self.next[step][self.goes_on[step]]
+            discount *= gamma
         return returns
 
     def forecast(self, decide: Decide, gamma: float) -> dict[str, Any]:
@@ -75,7 +79,7 @@ class Table:
         predicted = quantiles[visited, actions[visited]]
         levels = (np.arange(predicted.shape[1]) + 0.5) / predicted.shape[1]
         steps = int(np.log(NEGLIGIBLE) / np.log(gamma))
-        returns = self.returns(actions, gamma, steps)[visited]
+        returns = np.array([self.returns(actions, gamma, state) for state in visited.tolist()])
         true = np.quantile(returns, levels, axis=1).T
         low, high = np.quantile(predicted, [[0.1], [0.9]], axis=1, method="hazen")[:, 0, :, None]
         spread = np.abs(true - np.median(true, axis=1, keepdims=True)).mean(1)

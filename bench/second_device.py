@@ -45,7 +45,7 @@ class SecondDevice(TorchFunctionMode):
             return function(*args, **kwargs)
         inputs = tensors([args, list(kwargs.values())])
         there = any(marked(tensor.untyped_storage()) for tensor in inputs)
-        if there and function == torch.Tensor.device.__get__:  # type: ignore[attr-defined]
+        if there and function == torch.Tensor.device.__get__:
             return CUDA
         if there and name in ("numpy", "__array__"):
             raise RuntimeError("A tensor on another device cannot become a NumPy array")
