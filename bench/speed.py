@@ -24,10 +24,10 @@ class Side(NamedTuple):
 
 
 SIDES = {
-    "iqn.py": Side("speed", "ours", 5),
-    "PQN": Side("pqn", "train", 5),
-    "CMA-ES, linear policy": Side("evolution", "train", 3, 60),
-    "Control: SB3's DQN with our settings": Side("peers", "control", 2),
+    "iqn.py": Side("speed", "ours", 9),
+    "PQN": Side("pqn", "train", 9, 60),
+    "CMA-ES, linear policy": Side("evolution", "train", 9, 60),
+    "Control: SB3's DQN with our settings": Side("peers", "control", 3),
 }
 
 
