@@ -186,27 +186,22 @@ class Score:
         self.lander = type(env.unwrapped).__name__ == "LunarLander"
         self.returns: list[float] = []
         self.outcomes: list[str] = []
-        self.steps = 0
         self.counted = 0  # the steps whose return is known
         self.below = np.zeros(len(policy.levels))  # real returns under each predicted quantile
 
     def add(self, episode: Episode) -> None:
         self.returns.append(episode.total)
         self.outcomes.append(episode.outcome)
-        self.steps += len(episode.rewards)
         if not self.counted:
             self.example = episode
         real = episode.returns(self.policy.gamma)
         self.below += (real[:, None] < np.array(episode.predictions)[: len(real)]).sum(0)
         self.counted += len(real)
 
-    def calibration(self) -> State:
-        lowest, low, high = np.interp([0, 0.1, 0.9], self.policy.levels, self.below / max(self.counted, 1))
-        shares = dict(coverage=high - low, below_band=low, above_band=1 - high, below_lowest=lowest)
-        return shares if self.counted and len(self.below) > 1 else dict.fromkeys(shares)
-
     def summary(self) -> State:
         count = len(self.returns)
+        lowest, low, high = np.interp([0, 0.1, 0.9], self.policy.levels, self.below / max(self.counted, 1))
+        shares = dict(coverage=high - low, below_band=low, above_band=1 - high, below_lowest=lowest)
         endings = "landed,crashed,timed out" if self.lander else "terminated,timed out"
         return dict(
             source=self.policy.source,
@@ -218,7 +213,7 @@ class Score:
             std=np.std(self.returns),
             worst_5_percent=np.mean(sorted(self.returns)[: math.ceil(count / 20)]),
             **{name.replace(" ", "_"): self.outcomes.count(name) / count for name in endings.split(",")},
-            **self.calibration(),
+            **(shares if self.counted and len(self.below) > 1 else dict.fromkeys(shares)),
             counted_steps=self.counted,
             returns=self.returns,
             outcomes=self.outcomes,
@@ -226,7 +221,7 @@ class Score:
 
     def row(self) -> str:
         count = len(self.returns)
-        interval = 1.96 * np.std(self.returns) / math.sqrt(count - 1 or math.nan)
+        interval = 1.96 * np.std(self.returns) / math.sqrt(count - 1) if count > 1 else math.inf
         shares = ", ".join(f"{self.outcomes.count(name) / count:.1%} {name}" for name in sorted(set(self.outcomes)))
         numbers = "{episodes:8} {mean:10.5g} ± {:<8.3g} {worst_5_percent:10.5g}".format(interval, **self.summary())
         return f"{numbers}   {shares:42} {self.policy.source} ({self.policy.title()})"
@@ -236,11 +231,8 @@ class Score:
             return "DDQN has no quantiles to calibrate."
         if not self.counted:
             return "Every step was too near a time limit to calibrate.\nRaise it with --env-kwargs max_episode_steps=N."
-        text = "The 10–90% band held {coverage:.0%} of real returns ({below_band:.0%} under, {above_band:.0%} over).\n"
-        return (
-            text.format(**self.calibration())
-            + f"Counted: the {self.counted:,} of {self.steps:,} steps with a known return."
-        )
+        text = "The 10–90% band held {coverage:.0%} of real returns ({below_band:.0%} under, {above_band:.0%} over),\n"
+        return (text + "at the {counted_steps:,} steps whose return is known.").format(**self.summary())
 
 
 def fly(score: Score, env: Any, episode: Episode) -> Iterator[Decision]:
@@ -270,22 +262,18 @@ def fly(score: Score, env: Any, episode: Episode) -> Iterator[Decision]:
 
 
 def plot_forecasts(score: Score, left: Any, right: Any) -> None:
-    """One episode's predicted bands against its real returns, and the calibration of all episodes."""
+    """One episode's predicted band against its real returns, and the calibration of all episodes."""
     episode = score.example
     policy = score.policy
-    edges = np.arange(len(episode.rewards) + 1) - 0.5
-    for tail in 10, 25:
-        low, high = np.percentile(episode.predictions, [tail, 100 - tail], axis=1, method="hazen")
-        left.stairs(
-            high, edges, baseline=low, fill=True, color=BLUE, alpha=tail / 50, label=f"predicted {tail}–{100 - tail}%"
-        )
-    left.plot(np.median(episode.predictions, axis=1), label="middle of the prediction")
-    left.plot(episode.returns(policy.gamma), ".", label="what really followed")
+    low, middle, high = np.percentile(episode.predictions, [10, 50, 90], axis=1, method="hazen")
+    left.stairs(high, baseline=low, fill=True, alpha=0.3, label="predicted 10–90%")
+    left.stairs(middle, baseline=None, color=BLUE, label="predicted median")
+    left.plot(episode.returns(policy.gamma), ".", color=ORANGE, label="what really followed")
     left.set(xlabel="step", ylabel=f"discounted return from here on (γ = {policy.gamma:g})")
     left.set_title(f"{policy.title()}\nSeed {episode.seed}: {episode.outcome}, return {episode.total:.4g}")
     left.legend()
     right.plot((0, 1), (0, 1), "--", color=GREY)
-    if score.calibration()["coverage"] is not None:
+    if score.counted and len(policy.levels) > 1:
         right.plot(policy.levels, score.below / score.counted, ".-")
     right.set(xlabel="quantile fraction τ", ylabel="share of real returns below it", title=score.verdict())
 
@@ -329,6 +317,8 @@ class Painter:
     TOP = 76
     BOTTOM = 346
 
+    span: tuple[float, float]  # that the axis has had to cover in this episode
+
     def __init__(self, policy: Policy, env: Any) -> None:
         import matplotlib
         import pygame
@@ -337,9 +327,6 @@ class Painter:
         self.font = pygame.font.Font(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 14)
         self.policy = policy
         self.env = env
-        self.low = math.inf
-        self.high = -math.inf
-        self.needed: list[float] = []  # values that the axis has had to span in this episode
         numbered = [f"action {env.action_space.start + i}" for i in range(policy.actions)]
         names = ACTION_NAMES.get(type(env.unwrapped).__name__, [])
         self.names = names if len(names) == policy.actions else numbered
@@ -349,17 +336,13 @@ class Painter:
         self.panel.blit(image, image.get_rect(**place))
 
     def x(self, value: Any) -> Any:
-        return self.LEFT + (value - self.low) / (self.high - self.low) * (self.RIGHT - self.LEFT)
+        return self.LEFT + (value - self.ticks[0]) / np.ptp(self.ticks) * (self.RIGHT - self.LEFT)
 
     def draw_heading(self, episode: Episode) -> None:
         self.write(self.policy.title(), INK, topleft=(14, 8))
         self.write(f"seed {episode.seed}, step {len(episode.rewards)}", GREY, topleft=(14, 29))
-        if episode.outcome:
-            self.write(f"{episode.outcome}, return {episode.total:.4g}", ORANGE, topright=(self.RIGHT, 29))
-        else:
-            self.write(f"return so far {episode.total:.4g}", INK, topright=(self.RIGHT, 29))
-        score = "mean" if self.policy.risk == "neutral" else f"score under {self.policy.risk}"
-        self.write(f"▶ chosen action      white line: {score}", GREY, topleft=(14, 50))
+        self.write(f"{episode.outcome or 'playing'}, return {episode.total:.4g}", ORANGE, topright=(self.RIGHT, 29))
+        self.write("orange: the chosen action      white lines: scores", GREY, topleft=(14, 50))
 
     def draw_axis(self, quantiles: np.ndarray, fresh: bool) -> None:
         """The axis only widens during an episode, in whole ticks, so that what moves is the prediction."""
@@ -367,12 +350,10 @@ class Painter:
         from matplotlib.ticker import MaxNLocator
 
         low, high = np.quantile(quantiles, [0.04, 0.96])
-        if fresh or low < self.low or high > self.high:
-            margin = 0.2 * max(high - low, abs(low + high) / 2) or 1
-            self.needed = [low - margin, high + margin, *([] if fresh else self.needed)]
-            self.ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(min(self.needed), max(self.needed))
-            self.low = self.ticks[0]
-            self.high = self.ticks[-1]
+        margin = 0.2 * max(high - low, abs(low + high) / 2) or 1
+        needed = [low - margin, high + margin, *([] if fresh else self.span)]
+        self.span = min(needed), max(needed)
+        self.ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(*self.span)
         for tick in self.ticks:
             x = self.x(tick)
             pygame.draw.line(self.panel, "#2c3240", (x, self.TOP), (x, self.BOTTOM + 4))
@@ -382,8 +363,7 @@ class Painter:
     def draw_action(self, decision: Decision, action: int, floor: float, height: float) -> None:
         import pygame
 
-        chosen = action == decision.q.argmax()
-        colour = ORANGE if chosen else BLUE
+        colour = ORANGE if action == decision.q.argmax() else BLUE
         pixels = np.arange(self.LEFT, self.RIGHT + 1)
         centres = self.x(decision.quantiles[action])
         blur = max(2.0, float(centres.std()) / 4)
@@ -393,9 +373,8 @@ class Painter:
         pygame.draw.aalines(self.panel, colour, False, outline)
         mark = float(np.clip(self.x(decision.q[action]), self.LEFT, self.RIGHT))
         pygame.draw.line(self.panel, INK, (mark, floor), (mark, floor - 0.92 * height))
-        self.write("▶" * int(chosen), colour, bottomleft=(8, floor - 18))
-        self.write(self.names[action], colour if chosen else INK, bottomleft=(24, floor - 18))
-        self.write(f"{decision.q[action]:#.4g}", GREY, bottomleft=(24, floor))
+        self.write(self.names[action], colour, bottomleft=(14, floor - 18))
+        self.write(f"{decision.q[action]:#.4g}", GREY, bottomleft=(14, floor))
 
     def beside_scene(self) -> Any:
         import pygame
@@ -443,17 +422,12 @@ class Window:
         self.clock = pygame.time.Clock()
         self.paused = False
 
-    def hold(self, picture: Any) -> None:
-        for _ in range(math.ceil(HOLD_SECONDS * self.fps)):
-            self.show(picture)
-            if self.paused:  # the right arrow steps on to the next episode
-                return
-
-    def show(self, picture: Any) -> None:
+    def show(self, picture: Any, frames: float) -> None:
         import pygame
 
         screen = pygame.display.get_surface() or pygame.display.set_mode(picture.get_size())
-        while True:
+        while frames > 0 or self.paused:
+            frames -= 1
             screen.blit(picture, (0, 0))
             pygame.display.flip()
             self.clock.tick(self.fps)
@@ -465,8 +439,6 @@ class Window:
                     self.paused = True
                     return
                 self.paused ^= key == pygame.K_SPACE
-            if not self.paused:
-                return
 
 
 class Gif:
@@ -476,22 +448,17 @@ class Gif:
 
     def __init__(self, file: BinaryIO, fps: float) -> None:
         self.file = file
-        self.stride = math.ceil(fps / 25)
-        self.seconds = self.stride / fps  # that a frame stands for
-        self.seen = 0
-        self.owed = 0.0  # seconds. The format counts in hundredths, so a later frame makes up for the rounding
+        self.fps = fps
+        self.owed = 0.0  # hundredths of a second, which the format counts in
         self.previous: np.ndarray | None = None
 
-    def show(self, picture: Any) -> None:
-        if self.seen % self.stride == 0:
-            self.write(picture, self.seconds)
-        self.seen += 1
+    def show(self, picture: Any, frames: float) -> None:
+        self.owed += 100 * frames / self.fps
+        if self.owed >= 4:  # so at most 25 pictures a second
+            self.write(picture, round(self.owed))
+            self.owed -= round(self.owed)
 
-    def hold(self, picture: Any) -> None:
-        self.write(picture, HOLD_SECONDS)
-        self.seen = 0
-
-    def write(self, picture: Any, seconds: float) -> None:
+    def write(self, picture: Any, hundredths: int) -> None:
         import pygame
         from PIL import GifImagePlugin, Image
 
@@ -505,10 +472,8 @@ class Gif:
             self.file.writelines(GifImagePlugin.getheader(frame.copy(), info={"loop": 0})[0])
         else:
             frame.paste(self.CLEAR, mask=Image.fromarray(pixels == self.previous))
-        hundredths = round(100 * (seconds + self.owed))
-        self.owed += seconds - hundredths / 100
-        options: dict[str, Any] = {"duration": 10 * hundredths, "transparency": self.CLEAR, "disposal": 1}
-        self.file.writelines(GifImagePlugin.getdata(frame, include_color_table=True, **options))
+        options: State = dict(duration=10 * hundredths, transparency=self.CLEAR, disposal=1, include_color_table=True)
+        self.file.writelines(GifImagePlugin.getdata(frame, **options))
         self.previous = pixels
 
 
@@ -553,7 +518,7 @@ def watch(policy: Policy, args: argparse.Namespace, stopped: list[bool]) -> Scor
                 for decision in fly(score, env, episode):
                     picture = painter and painter.paint(episode, decision)
                     for screen in screens:
-                        (screen.hold if episode.outcome else screen.show)(picture)
+                        screen.show(picture, HOLD_SECONDS * fps if episode.outcome else 1)
                 if len(args.sources) == 1 and not args.json:
                     say(f"seed {episode.seed}: return {episode.total:.5g}, {episode.outcome}")
         except KeyboardInterrupt:
@@ -599,8 +564,6 @@ def main() -> None:
     with suppress(AttributeError):  # a notebook's output has no such settings, and its signals are not ours
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup. Windows has none
-            signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         args = parse_flags()
         with redirect_stdout(sys.stderr if args.json else sys.stdout):

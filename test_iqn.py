@@ -1428,7 +1428,7 @@ def test_outcomes_and_coverage_by_hand():
     score.add(play.Episode(1, 0, "crashed", [100, -100], [uniform] * 2))  # 50 and -100
     score.add(play.Episode(2, 310, "timed out", [210, 100], [uniform] * 2))  # too near its limit, so left out
     summary = score.summary()
-    assert (summary["below_lowest"], summary["counted_steps"]) == (0.2, 5) and "5 of 7 steps" in score.verdict()
+    assert (summary["below_lowest"], summary["counted_steps"]) == (0.2, 5) and "the 5 steps" in score.verdict()
     assert [summary[name] for name in ("below_band", "coverage", "above_band")] == pytest.approx([0.4, 0.4, 0.2])
     assert score.row().split()[:5] == ["3", "130", "±", "182", "0"]  # 1.96 √((50² + 130² + 180²) / 2 / 3)
 
@@ -1444,7 +1444,7 @@ def test_a_task_that_never_ends_is_calibrated(tmp_path, capsys):
     export_onnx.export(tmp_path)
     summary = fly(tmp_path, "--episodes", 50, "--plot", tmp_path / "a.png")
     assert summary["counted_steps"] == 50 * (200 - 29)  # 0.9 ** 29 is the first power under 5%
-    assert summary["coverage"] == pytest.approx(0.8, abs=0.1) and "8,550 of 10,000 steps" in capsys.readouterr().out
+    assert summary["coverage"] == pytest.approx(0.8, abs=0.1) and "the 8,550 steps" in capsys.readouterr().out
     assert fly(tmp_path, "--env-kwargs", "max_episode_steps=9", "--plot", tmp_path / "a.png")["coverage"] is None
     assert "max_episode_steps=N" in capsys.readouterr().out
 
@@ -1482,13 +1482,13 @@ def test_the_gif_holds_the_flight_and_ends_on_its_outcome(tmp_path, monkeypatch)
     fly(SHIPPED, "--episodes", 1, "--record", tmp_path / "a.gif")
     assert texts.count(f"landed, return {sum(episode.rewards):.4g}") == 1
     with Image.open(tmp_path / "a.gif") as gif:
-        frames = math.ceil(len(episode.rewards) / 2) + 1
+        frames = len(episode.rewards) // 2 + 1
         assert (gif.size, gif.n_frames, gif.info["duration"]) == ((1040, 400), frames, 40)
         for frame, half in (0, slice(0, 200)), (gif.n_frames - 1, slice(200, 400)):  # from the sky to the ground
             gif.seek(frame)
             purple = np.abs(np.array(gif.convert("RGB"), int)[:, :600] - (128, 102, 230)).sum(2) < 40
             assert purple[half].sum() == purple.sum() > 100
-        assert gif.info["duration"] == 1500
+        assert gif.info["duration"] == 1500 + 20 * (len(episode.rewards) % 2)
 
 
 @pytest.mark.parametrize("fps", [15, 30])
@@ -1498,7 +1498,7 @@ def test_a_gif_keeps_real_speed(fps, tmp_path):
     with (tmp_path / "a.gif").open("wb") as file:
         gif = play.Gif(file, fps)
         for _ in range(4 * fps):
-            gif.show(pygame.Surface((4, 4)))
+            gif.show(pygame.Surface((4, 4)), 1)
         file.write(b";")
     with Image.open(tmp_path / "a.gif") as gif:
         assert sum(frame.info["duration"] for frame in ImageSequence.Iterator(gif)) == 4000
@@ -1509,7 +1509,7 @@ def test_an_interrupted_recording_leaves_a_whole_one_alone(tmp_path, monkeypatch
         raise KeyboardInterrupt
 
     (tmp_path / "a.gif").write_text("whole")
-    monkeypatch.setattr(play.Gif, "hold", interrupt)
+    monkeypatch.setattr(play.Score, "add", interrupt)
     fly(SHIPPED, "--record", tmp_path / "a.gif")
     with Image.open(tmp_path / "a-partial.gif") as gif:
         assert gif.n_frames > 10 and (tmp_path / "a.gif").read_text() == "whole"
@@ -1542,7 +1542,7 @@ def test_the_window_pauses_steps_and_closes(monkeypatch):
     def press(*keys):
         for key in keys:
             pygame.event.post(pygame.event.Event(pygame.KEYDOWN, key=key))
-        window.show(picture)
+        window.show(picture, 1)
 
     flips = []
 

@@ -21,8 +21,10 @@ def cost(finished: Finished) -> str:
 
 
 def steps_in(episodes: int) -> int:
-    flags = play.parse_flags(["--json", "--episodes", str(episodes)])
-    return play.watch(play.Policy(POLICY), flags, []).steps
+    policy = play.Policy(POLICY)
+    env = play.open_env(policy, pictures=False)
+    score = play.Score(policy, env)
+    return sum(len(list(play.fly(score, env, play.Episode(seed)))) - 1 for seed in range(episodes))
 
 
 def start_up() -> Result:
@@ -89,7 +91,7 @@ def window() -> Result:
 
     for episode in map(play.Episode, range(3)):
         for decision in play.fly(play.Score(policy, env), env, episode):
-            screen.show(painter.paint(episode, decision))
+            screen.show(painter.paint(episode, decision), 1)
             stamps.append((time.perf_counter(), time.process_time()))
     wall, busy = np.diff(stamps, axis=0).mean(0)
     return {"`play.py --render`": f"{1 / wall:.1f} frames a second, at {1000 * busy:.1f} ms of work each"}
