@@ -262,10 +262,10 @@ class Episode:
         before = self.obs
         self.obs, reward, self.terminated, truncated, _ = self.env.step(action + int(self.env.action_space.start))
         reward = float(reward)
-        self.ended = bool(self.terminated or truncated)
+        self.ended = self.terminated or truncated
         self.actions.append(action)
         self.total += reward
-        return before, action, reward, self.obs, bool(self.terminated), self.ended
+        return before, action, reward, self.obs, self.terminated, self.ended
 
 
 class Actor:
@@ -370,8 +370,8 @@ class Agent:
         self.config = config
         self.rng = np.random.default_rng(config.seed)
         self.normaliser = Normaliser(spaces.obs_size, config)
-        self.taus = self.normaliser.tensor((np.arange(config.policy_levels) + 0.5) / config.policy_levels)
-        slices = self.normaliser.tensor((np.arange(config.levels) + 0.5) / config.levels)
+        self.taus = self.fractions(config.policy_levels, 0.5)
+        slices = self.fractions(config.levels, 0.5)
         self.tau_weights = (4 * slices * (1 - slices)).rsqrt()  # the tails' gradients are weak, so they weigh more
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)  # for the first weights; NumPy draws everything else
@@ -390,9 +390,13 @@ class Agent:
         growing = 1 - (1 - config.gamma) * config.gamma_steps / max(self.experience, 1)
         return min(config.gamma, max(growing, 0.95))
 
+    def fractions(self, count: int, offsets: Any) -> Tensor:
+        """One from each of `count` equal slices of (0, 1). An offset of 0.5 is its slice's middle."""
+        return self.normaliser.tensor((np.arange(count) + offsets) / count)
+
     def draw_taus(self, count: int) -> Tensor:
-        """Stratified: one from each of `count` equal slices of (0, 1), which is steadier than any `count` of them."""
-        return self.normaliser.tensor((np.arange(count) + self.rng.random(count)) / count)
+        """Stratified, which is steadier than any `count` random fractions."""
+        return self.fractions(count, self.rng.random(count))
 
     def quantiles(self, network: Network, features: Tensor) -> Tensor:
         """Of every action, [batch, actions, K]."""
@@ -453,55 +457,39 @@ class Agent:
 
 
 class Replay:
-    """A ring of the latest transitions. A row's next observation is that of its environment's next row."""
+    """A ring of the latest transitions, with an array for each field of Steps."""
 
-    SAVED = "added obs action reward terminated ended strayed last_obs"
+    SAVED = "added obs action reward next_obs terminated ended strayed"
 
-    def __init__(self, spaces: Spaces, config: Config) -> None:
-        self.stride = config.num_envs
-        self.size = config.buffer_size + self.stride  # with room for the newest rows' next observations
+    def __init__(self, spaces: Spaces, size: int) -> None:
+        self.size = size
         self.added = 0
-        self.obs = np.zeros((self.size, spaces.obs_size), spaces.obs_type)
-        self.action = np.zeros(self.size, int)
-        self.reward = np.zeros(self.size)
-        self.terminated, self.ended, self.strayed = np.zeros((3, self.size), bool)
-        self.last_obs: dict = {}  # by step, the next observation where an episode was cut short
+        self.obs, self.next_obs = np.zeros((2, size, spaces.obs_size), spaces.obs_type)
+        self.action = np.zeros(size, int)
+        self.reward = np.zeros(size)
+        self.terminated, self.ended, self.strayed = np.zeros((3, size), bool)
 
     def add(self, steps: Steps) -> None:
-        numbers = self.added + np.arange(len(steps.obs))
-        self.obs[(numbers + self.stride) % self.size] = steps.next_obs
-        for name in vars(self).keys() & Steps._fields:  # every column but next_obs
-            getattr(self, name)[numbers % self.size] = getattr(steps, name)
-        for overwritten in numbers - self.size:
-            self.last_obs.pop(overwritten, None)
-        for i in np.flatnonzero(steps.ended & ~steps.terminated).tolist():
-            self.last_obs[self.added + i] = steps.next_obs[i].astype(np.float32).tobytes()
-        self.added += len(numbers)
-
-    def cut_episodes(self) -> None:
-        for step in range(self.added)[-self.stride :]:
-            self.ended[step % self.size] = True
-            self.last_obs.setdefault(step, self.obs[(step + self.stride) % self.size].astype(np.float32).tobytes())
+        rows = (self.added + np.arange(len(steps.obs))) % self.size
+        for name, column in steps._asdict().items():
+            getattr(self, name)[rows] = column
+        self.added += len(rows)
 
     def sample(self, agent: Agent, count: int, n: int) -> Batch:
         """n-step returns. Watkins's cut ends one before a non-greedy action, so they are the greedy policy's."""
         gamma = agent.gamma()
-        ages = agent.rng.random(count) ** agent.config.recency * min(self.added, agent.config.buffer_size)
+        ages = agent.rng.random(count) ** agent.config.recency * min(self.added, self.size)
         starts = self.added - 1 - ages.astype(int)
         ahead = np.arange(n)
-        window = starts[:, None] + ahead * self.stride  # [count, n]
-        following = window + self.stride
+        window = starts[:, None] + ahead * agent.config.num_envs  # [count, n]
+        following = window + agent.config.num_envs
         window %= self.size
         stops = self.ended[window] | self.strayed[following % self.size] | (following >= self.added)
         stops[:, -1] = True
         last = stops.argmax(1)
         rewards = self.reward[window] * gamma**ahead * (ahead <= last[:, None])
-        final = starts + last * self.stride
-        goes_on = ~self.terminated[final % self.size]  # a time limit is no ending: bootstrap past it
-        next_obs = self.obs[(final + self.stride) % self.size]
-        for i in np.flatnonzero(goes_on & self.ended[final % self.size]):
-            next_obs[i] = np.frombuffer(self.last_obs[final[i]], np.float32)
-        first = starts % self.size
+        first = window[:, 0]
+        final = window[np.arange(count), last]
         normaliser = agent.normaliser
         standardise = normaliser.standardiser()
         limit = normaliser.payouts[0] * max(10, n) or math.inf  # on a sum of n rewards
@@ -509,8 +497,8 @@ class Replay:
             standardise(self.obs[first]),
             self.action[first],
             normaliser.tensor(rewards.sum(1).clip(-limit, limit) / normaliser.unit),
-            standardise(next_obs),
-            normaliser.tensor(gamma ** (last + 1) * goes_on),
+            standardise(self.next_obs[final]),
+            normaliser.tensor(gamma ** (last + 1) * ~self.terminated[final]),  # a time limit is no ending
         )
 
 
@@ -552,14 +540,16 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
 
 # ==== Part II: running it =============================================================================================
 
-FORMAT = 3  # of checkpoint.pt
+FORMAT = 4  # of checkpoint.pt
+OLD = "For format 1, which release 0.1.0 wrote, run docs/formats/upgrade.py on the folder."
 DEFAULT_RUN = "runs/default"
 FILES = "checkpoint.pt config.json episodes.csv curve.png evaluation.json policy.onnx policy-*.onnx"
 COLUMNS = "episode,step,return,length,epsilon,seconds,loss,predicted"
 TIME_LIMIT = 10_000  # steps, for an environment that has no limit of its own
 TRIAL_SEED = 2**29  # of --stop-at's episodes; far from play.py's 0, 1, 2...
 EVALUATION_SEED = 10**9
-BAR = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+BAR = "{percentage:3.0f}%|{bar}| {remaining} left{desc}"
+SUMMARY = "The policy, greedy over {} episodes: mean {mean:.5g}, std {std:.3g}, worst 5% {worst_5_percent:.5g}."
 
 State = dict[str, Any]
 
@@ -613,9 +603,9 @@ def measure_spaces(env: Any, config: Config, transitions: int) -> Spaces:
     require(isinstance(actions, gym.spaces.Discrete), f"Actions must be Discrete. Number {actions} with a wrapper.")
     size = env.observation_space.shape[0]
     count = int(actions.n)
-    require(size <= 2000 and count <= 1000, f"{size} values and {count} actions: the limits are 2000 and 1000.")
+    require(size <= 2000 and count <= 1000, "Too large: the limits are 2000 observed values and 1000 actions.")
     kind = np.dtype(bool if isinstance(env.env.observation_space, gym.spaces.Discrete) else env.observation_space.dtype)
-    stored = size * (min(kind.itemsize, 4) + 4) + 150  # bytes, with a last_obs at every step
+    stored = 2 * size * min(kind.itemsize, 4) + 19  # bytes
     drawn = 32 * (size + count + config.hidden + config.n_step + config.levels * config.target_levels)  # at most
     need = transitions * stored + config.round_updates * config.batch_size * drawn
     require(need <= 8e9, f"This needs {need / 1e9:.0f} GB, of 8 allowed. Lower --buffer-size or --batch-size.")
@@ -653,43 +643,42 @@ class Run:
 
     SAVED = "agent actor replay seconds best stretch tested_step"
 
-    def __init__(self, config: Config, envs: list, spaces: Spaces) -> None:
+    def __init__(self, config: Config, envs: list[gym.Env], spaces: Spaces) -> None:
         self.config = config
         self.spaces = spaces
         self.agent = Agent(spaces, config)
         self.actor = Actor(envs, self.agent)
-        self.replay = Replay(spaces, config)
+        self.replay = Replay(spaces, config.buffer_size)
         self.log: list = []  # a row of COLUMNS for each episode
         self.seconds = 0.0
         self.best: State = {}  # a snapshot from the end of the best stretch of training
-        self.stretch: list = []  # the present one's returns
+        self.stretch: list[float] = []  # the present one's returns
         self.tested_step = 0  # of the latest failed try at --stop-at
-        self.saved: tuple = ()  # the steps and settings of the checkpoint on disk
 
     def table(self, start: int = 0) -> ndarray:
-        return np.array(self.log[start:]).ravel().view([(name, float) for name in COLUMNS.split(",")])
+        return np.rec.fromarrays(np.reshape(self.log[start:], (-1, 8)).T, names=COLUMNS)
 
     def finite(self) -> bool:
-        return math.isfinite(nn.utils.parameters_to_vector(self.agent.online.parameters()).data.sum())
+        return math.isfinite(self.agent.online.head.data.sum())
 
     def snapshot(self) -> State:
         """The agent, and a few of its outputs, by which an exporter can tell that it has rebuilt this very network."""
-        steps = self.replay.added
-        obs = torch.tensor(self.replay.obs[: steps : 1 + steps // 8])
-        return dict(agent=pack(self.agent), config=vars(self.config), step=steps, probe=[obs, *self.agent.predict(obs)])
+        obs = torch.tensor(self.replay.obs[:8])
+        probe = obs, *self.agent.predict(obs)
+        return dict(agent=pack(self.agent), config=vars(self.config), step=self.replay.added, probe=probe)
 
     def evaluate(self, seed: int, count: int, seconds: float, steps: float) -> list[float]:
-        """Greedy returns, from a group of episodes at a time. It gives up after `seconds`, or an episode of `steps`."""
+        """Greedy returns. It gives up after `seconds`, or on an episode of `steps`."""
         act = self.agent.policy(self.agent.average)
         deadline = time.monotonic() + seconds
-        returns: list = []
-        while group := list(map(Episode, self.actor.envs, range(seed + len(returns), seed + count))):
-            while running := [episode for episode in group if not episode.ended]:
-                if time.monotonic() > deadline or len(running[0].actions) > steps:
+        returns: list[float] = []
+        for i in range(count):
+            episode = Episode(self.actor.envs[0], seed + i)
+            while not episode.ended:
+                if time.monotonic() > deadline or len(episode.actions) > steps:
                     return returns
-                for episode, action in zip(running, act(running), strict=True):
-                    episode.step(action)
-            returns += [episode.total for episode in group]
+                episode.step(*act([episode]))
+            returns.append(episode.total)
         return returns
 
     def passed(self) -> bool:
@@ -708,9 +697,10 @@ class Run:
 
     def drop_episodes(self) -> None:
         self.actor.episodes = []
-        self.replay.cut_episodes()
+        newest = self.replay.added - 1 - np.arange(self.config.num_envs)
+        self.replay.ended[newest % self.replay.size] = True
 
-    def restore_episodes(self, saved: list) -> None:
+    def restore_episodes(self, saved: list[State]) -> None:
         """Runs them again, from their seeds and actions."""
         self.actor.episodes = []
         for env, state in zip(self.actor.envs, saved, strict=False):
@@ -724,20 +714,17 @@ class Run:
             self.actor.episodes.append(episode)
 
     def save(self, out: Path) -> None:
-        mark = self.replay.added, vars(self.config)
-        if mark != self.saved:  # an unchanged run keeps its bytes, and so its export stays current
-            rest = dict(
-                format=FORMAT,
-                spaces=tuple(self.spaces),
-                replay=pack(self.replay, self.replay.added + self.replay.stride),  # the rows in use
-                rng=self.agent.rng.bit_generator.state,
-                envs=list(map(pack, self.actor.episodes)),
-                log=pack(np.array(self.log)),
-            )
-            with replacing(out / "checkpoint.pt") as file:
-                torch.save(pack(self) | self.snapshot() | rest, file)
-                (out / "evaluation.json").unlink(missing_ok=True)  # it describes the policy before this one
-            self.saved = mark
+        rest = dict(
+            format=FORMAT,
+            spaces=tuple(self.spaces),
+            replay=pack(self.replay, self.replay.added),  # the rows in use
+            rng=self.agent.rng.bit_generator.state,
+            envs=list(map(pack, self.actor.episodes)),
+            log=pack(np.array(self.log)),
+        )
+        with replacing(out / "checkpoint.pt") as file:
+            torch.save(pack(self) | self.snapshot() | rest, file)
+            (out / "evaluation.json").unlink(missing_ok=True)  # it describes the policy before this one
         write_json(out / "config.json", vars(self.config))
         with forgiven(), replacing(out / "episodes.csv") as file:  # whole from the log, so that no row can repeat
             np.savetxt(file, self.table(), "%d,%d,%.10g,%d,%.4g,%.3f,%.4g,%.5g", header=COLUMNS, comments="")
@@ -747,7 +734,6 @@ class Run:
         unpack(self, state)
         self.agent.rng.bit_generator.state = state["rng"]
         self.log = state["log"].tolist()
-        self.saved = self.replay.added, state["config"]
         self.restore_episodes(state["envs"])
 
 
@@ -785,14 +771,22 @@ def write_json(path: Path, values: State) -> None:
 
 
 def migrate(state: State) -> None:
-    """Format 2 as format 3, with the same policies."""
+    """Format 2 or 3 as today's, with the same policies and transitions."""
     config = state["config"]
-    state["actor"] = state["explorer"]
-    keeper = state["keeper"]
-    state["best"] = keeper["agent"] and keeper | {"config": config}
-    for agent in filter(None, [state["agent"], keeper["agent"]]):
-        agent["normaliser"] = agent["units"] | {"unit": agent["units"]["reward"]}
-        agent["rounds"] = agent["updates"] // config["round_updates"]
+    replay = state["replay"]  # its ring was longer, and took a next observation from the environment's next row
+    stride, size, added = config["num_envs"], config["buffer_size"], replay["added"]
+    replay["next_obs"] = replay["obs"].roll(-stride, 0)
+    for step, obs in replay["last_obs"].items():
+        replay["next_obs"][step % (size + stride)] = torch.tensor(np.frombuffer(obs, np.float32))
+    rows = torch.arange(added)[-size:].roll(added) % (size + stride)
+    for name in Steps._fields:
+        replay[name] = replay[name][rows]
+    if keeper := state.get("keeper"):  # format 2 had other names
+        state["actor"] = state["explorer"]
+        state["best"] = keeper["agent"] and keeper | {"config": config}
+        for agent in filter(None, [state["agent"], keeper["agent"]]):
+            agent["normaliser"] = agent["units"] | {"unit": agent["units"]["reward"]}
+            agent["rounds"] = agent["updates"] // config["round_updates"]
 
 
 def load_checkpoint(path: Path) -> State:
@@ -802,22 +796,17 @@ def load_checkpoint(path: Path) -> State:
                 raise ValueError
         state = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format"]
-        if version == 2:
+        if version in (2, 3):
             migrate(state)
-    except Exception as error:  # damage shows as any of a dozen types
-        raise UserError(
-            f"{path} is missing, damaged or not ours ({type(error).__name__}). Restore a copy, or use --overwrite. "
-            "If release 0.1.0 wrote it, try docs/formats/upgrade.py."
-        ) from None
-    require(version > 1, f"{path} has format 1. First run: python docs/formats/upgrade.py {path.parent}")
-    require(version <= FORMAT, f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade.")
+    except Exception:  # damage shows as any of a dozen types
+        raise UserError(f"{path} is missing, damaged or not ours. Restore a copy, or use --overwrite. {OLD}") from None
+    require(1 < version <= FORMAT, f"{path} has format {version}. Upgrade iqn.py if that is over 4. {OLD}")
     return state
 
 
-def draw_curve(run: Run, path: Path) -> None:
+def draw_curve(log: ndarray, path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and needed only here
 
-    log = run.table()
     size = 1 + len(log) // 50
     groups = log[len(log) % size :].reshape(-1, size)
     figure = Figure()
@@ -832,7 +821,7 @@ def draw_curve(run: Run, path: Path) -> None:
 
 
 @contextmanager
-def held_signals() -> Iterator:
+def held_signals() -> Iterator[list]:
     """Holds back Ctrl-C, SIGTERM and SIGHUP until the block ends. Yields a list of those that have come, and when."""
     caught: list = []
 
@@ -863,14 +852,14 @@ def open_run(out: Path, resume: bool, overwrite: bool, settings: State, stack: E
     state = load_checkpoint(out / "checkpoint.pt") if resume and files else {}
     require(not resume or not overwrite, "--resume is not allowed with --overwrite.")
     require(resume or overwrite or not files, f"{out} holds a run. Add --resume or --overwrite, or change --out.")
-    require(state or settings or not resume, f"{out} has no checkpoint yet. Repeat the command that began the run.")
+    require(state or settings or not resume, "There is no checkpoint yet. Repeat the command that began the run.")
     config = configure(settings, state.get("config", {}))
     envs = [stack.enter_context(make_env(config.env, config.env_kwargs)) for _ in range(config.num_envs)]
     spaces = measure_spaces(envs[0], config, 0 if state else config.buffer_size)
     try:
         stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
     except OSError as error:
-        raise UserError(f"Another trainer is using {out}, or it cannot be written ({error}). Change --out.") from None
+        raise UserError(f"Another trainer has this folder, or it cannot be written ({error}). Change --out.") from None
     run = Run(config, envs, spaces)
     if state:
         run.load(state)
@@ -893,17 +882,17 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
     with ExitStack() as stack:
         run = open_run(out, resume, overwrite, settings, stack)
         config, replay, log = run.config, run.replay, run.log
+        on_disk = 0 if settings else replay.added  # an unchanged run keeps its bytes, so its export stays current
         next_save = 0.0
         with held_signals() as caught, tqdm(total=1, bar_format=BAR, leave=False, disable=None) as bar:
-            say(f"Training {config.algo} on {config.env}, from step {replay.added:,}.")
+            say(f"Training on {config.env}, from step {replay.added:,}.")
             try:
                 while not (caught or run.passed()):
                     before = replay.added
                     progress = max(len(log) / (config.episodes or math.inf), before / (config.steps or math.inf))
                     if progress >= 1:
                         break
-                    if bar.update(progress - bar.n) and log:
-                        bar.desc = f"step {before:,}, return {run.table(-50)['return'].mean():.4g}"
+                    bar.update(progress - bar.n)
 
                     began = time.monotonic()
                     learned = train_round(run.agent, run.actor, replay)
@@ -918,6 +907,7 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
                         if len(run.stretch) >= 20:
                             if not run.best or np.mean(run.stretch) >= np.mean(run.best["returns"]):
                                 run.best = deepcopy(run.snapshot()) | {"returns": run.stretch}
+                            bar.desc = f", return {np.mean(run.stretch):.4g}"
                             run.stretch = []
                         if "glibc" in platform.libc_ver():
                             ctypes.CDLL(None).malloc_trim(0)  # Box2D's small leaks strand gigabytes of freed tensors
@@ -929,10 +919,10 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
                 run.drop_episodes()  # they are part of the way through a round
                 raise
             finally:
-                if replay.added and run.finite():
+                if replay.added > on_disk and run.finite():
                     run.save(out)
-                    say(f"Saved {len(log):,} episodes and {replay.added:,} steps in {out}. --resume continues the run.")
-                    draw_curve(run, out / "curve.png")
+                    say(f"Saved in {out}. --resume continues the run.")
+                    draw_curve(run.table(), out / "curve.png")
         return Result(run.table(), conclude(run, out))
 
 
@@ -941,7 +931,7 @@ def conclude(run: Run, out: Path) -> State:
     if not run.agent.experience:
         say("warning: no update was made, so the policy is untrained. It needs more steps, or a reward.")
     if TIME_LIMIT in run.table()["length"]:
-        say(f"Episodes were cut at {TIME_LIMIT:,} steps. --env-kwargs max_episode_steps=N sets the limit.")
+        say("Episodes were cut at the default time limit. --env-kwargs max_episode_steps=N sets another.")
     count = run.config.eval_episodes
     seconds = math.inf if count else max(run.seconds, 3)
     returns = run.evaluate(EVALUATION_SEED, 100 if count is None else count, seconds, math.inf)
@@ -952,10 +942,10 @@ def conclude(run: Run, out: Path) -> State:
     mean = np.mean(returns)
     std = np.std(returns)
     worst = np.mean(sorted(returns)[: math.ceil(len(returns) / 20)])
-    say(f"The policy, greedy over {len(returns)} episodes: mean {mean:.5g}, std {std:.3g}, worst 5% {worst:.5g}.")
-    if run.best and np.mean(run.best["returns"]) - mean > np.std(run.best["returns"]) + std:
-        say(f"That is well below its best, at step {run.best['step']:,}. export_onnx.py --best takes that policy.")
     evaluation = dict(step=run.replay.added, mean=mean, std=std, worst_5_percent=worst, returns=returns)
+    say(SUMMARY.format(len(returns), **evaluation))
+    if run.best and np.mean(run.best["returns"]) - mean > np.std(run.best["returns"]) + std:
+        say("That is well below its best stretch. export_onnx.py --best takes that policy.")
     write_json(out / "evaluation.json", evaluation)
     return evaluation
 
@@ -964,13 +954,14 @@ def conclude(run: Run, out: Path) -> State:
 
 FIXED = "seed env env_kwargs algo hidden cosines obs_scale gamma num_envs buffer_size"  # once a run has begun
 RANGES = {  # of the settings, and of the risk measures' numbers
-    "episodes steps lr_steps buffer_size batch_size": (1, 1e15),
+    "episodes steps lr_steps buffer_size batch_size obs_clip": (1, 1e30),
     "eval_episodes seed gamma_steps warmup_steps kappa mean_weight": (0, 2**32),
     "hidden cosines levels target_levels policy_levels n_step recency num_envs round_ticks round_updates": (1, 4096),
     "tail_n_step": (0, 100),
     "gamma epsilon": (0, 1),
     "lr adam_eps target_rate cvar": (1e-8, 1),
-    "entropic obs_scale obs_clip": (1e-20, 1e30),
+    "obs_scale": (1e-3, 1e3),
+    "entropic": (1e-20, 1e20),
     "wang pow": (-100, 100),
     "cpw": (0.28, 10),  # below that it is not monotone
 }
@@ -985,20 +976,16 @@ def clean(name: str, value: Any) -> Any:
     """A setting in its range, and in the plain types that a checkpoint holds."""
     kind: Any = Config.__annotations__.get(name)
     require(kind, f"There is no setting {name}. See --help.")
-    with suppress(TypeError):
+    with suppress(TypeError, ValueError):
+        if kind is dict:
+            value = dict(value)  # the flag gives pairs
         plain = json.loads(json.dumps(value, default=np.generic.item))
         if isinstance(plain, int | float):
             check_range(name, plain)
             plain = int(plain) if issubclass(int, kind) and plain % 1 == 0 else float(plain)
         if plain == value and isinstance(plain, kind):
             return "".join(plain.lower().split()) if name in ("algo", "risk", "device") else plain
-    raise UserError(f"{name} must be plain data of type {getattr(kind, '__name__', kind)}, not {value!r}.")
-
-
-def usable(device: str) -> bool:
-    with suppress(Exception):  # a missing GPU, an old driver and an old card each fail in their own way
-        return device.startswith(("cpu", "cuda")) and bool(torch.ones(1, device=device))
-    return False
+    raise UserError(f"{name} must be plain data of type {inspect.formatannotation(kind)}, not {value!r}.")
 
 
 def configure(typed: State, stored: State) -> Config:
@@ -1019,11 +1006,13 @@ def configure(typed: State, stored: State) -> Config:
         known_risk = name in ("entropic", *DISTORTIONS) and isinstance(literal(eta), int | float)
         require(known_risk, "--risk must be neutral, entropic:T, cvar:X, wang:X, cpw:X or pow:X.")
         check_range(name, float(eta))
-    require(config.buffer_size >= config.num_envs * config.round_ticks, "--buffer-size must hold a round's steps.")
     config.device = config.device.replace("auto", "cpu")
-    if not usable(config.device):
-        require("device" not in typed, f"--device {config.device} is not available. Use cpu, or check the driver.")
-        say(f"This machine has no usable {config.device}, so the run continues on the CPU.")
+    try:
+        if config.device != "cpu":
+            torch.ones(1).cuda(config.device)
+    except Exception:  # a missing GPU, an old driver and an old card each fail in their own way
+        require("device" not in typed, "That --device is not available. Use cpu, or check the driver.")
+        say("This machine has no usable cuda, so the run continues on the CPU.")
         config.device = "cpu"
     return config
 
@@ -1043,23 +1032,20 @@ def key_value(text: str) -> tuple:
     return key, literal(value)
 
 
-def parse_flags(argv: list | None = None) -> State:
+def parse_flags(argv: list[str] | None = None) -> State:
     """The flags, with only those settings that were typed: the rest come from defaults or from a checkpoint."""
     parser = argparse.ArgumentParser(usage="%(prog)s [flags]", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
-    add("--out", help=f"the run folder (default: {DEFAULT_RUN})")
+    add("--out", help="the run folder (default: runs/default)")
     add("--resume", action="store_true", help="continue the run in --out, with its stored settings")
     add("--overwrite", action="store_true", help="set the run in --out aside, and start anew")
     comments = dict(re.findall(r"(?m)^    (\w+): .*  # (.*)", Path(__file__).read_text("utf-8")))
     for name, default in vars(Config()).items():
-        options: State = dict(type=str.strip if isinstance(default, str) else literal)
+        options: State = dict(type=literal)
         if name == "env_kwargs":
             options = dict(type=key_value, nargs="+", action="extend")
         add("--" + name.replace("_", "-"), help=f"{comments.get(name, '')} (default: {default})", **options)
-    flags = vars(parser.parse_args(argv))
-    if "env_kwargs" in flags:
-        flags["env_kwargs"] = dict(flags["env_kwargs"])
-    return flags
+    return vars(parser.parse_args(argv))
 
 
 @contextmanager

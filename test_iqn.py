@@ -357,8 +357,8 @@ def test_the_entropic_measure_by_hand(tolerance, expected):
 
 def test_n_step_returns_across_termination_truncation_and_the_wrap():
     """Two environments, ten steps each, in a ring of 13. The first pays 1, 2, 3...; the second always pays 100."""
-    agent = plain_agent(num_envs=2, buffer_size=13, recency=1, gamma=0.5)
-    replay = iqn.Replay(iqn.Spaces(1, 10, 0), agent.config)
+    agent = plain_agent(num_envs=2, recency=1, gamma=0.5)
+    replay = iqn.Replay(iqn.Spaces(1, 10, 0), 13)
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
@@ -370,8 +370,8 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
         12: (6, 7 + 4 + 2.25, 8.5, 0.125),  # over the wrap, and truncated, so it bootstraps from the last observation
         14: (7, 8 + 4.5, 8.5, 0.25),
         18: (9, 10, 10, 0.5),  # the newest
-        9: (-4, 150, -6, 0),  # terminated
-        11: (-5, 100, -6, 0),
+        9: (-4, 150, -4.5, 0),  # terminated
+        11: (-5, 100, -4.5, 0),
         13: (-6, 175, -9, 0.125),
         15: (-7, 150, -9, 0.25),  # cut before the non-greedy step
         19: (-9, 100, -10, 0.5),  # which itself counts
@@ -476,7 +476,7 @@ def test_a_new_unit_changes_no_prediction():
 
 @pytest.mark.parametrize(("recency", "share"), [(1, 0.25), (2, 0.5)])
 def test_replay_favours_the_newest_quarter(recency, share):
-    replay = iqn.Replay(iqn.Spaces(1, 2, 0), iqn.Config())
+    replay = iqn.Replay(iqn.Spaces(1, 2, 0), 1000)
     obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
     replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
     drawn = replay.sample(plain_agent(recency=recency), 20_000, 1).obs.numpy()
@@ -647,7 +647,8 @@ def test_the_export_is_the_latest_policy_and_the_best_has_its_own_name(tmp_path,
     with monkeypatch.context() as patch:
         patch.setattr(iqn, "total_loss", lambda z, targets, *rest: loss(z, -targets, *rest))
         collapsed = iqn.train(tmp_path, resume=True, steps=22_000)
-    assert collapsed.evaluation["mean"] < 3 and "well below its best, at step 10,112" in capsys.readouterr().out
+    assert collapsed.evaluation["mean"] < 3 and "well below its best" in capsys.readouterr().out
+    assert checkpoint(tmp_path)["best"]["step"] == 10_112
     latest, best = export_onnx.export(tmp_path), export_onnx.export(tmp_path, best=True)
     assert (latest.name, best.name) == ("policy.onnx", "policy-best.onnx")
     assert fly(best)["mean"] == 5 and fly(latest)["mean"] < 3
@@ -666,7 +667,7 @@ def test_only_an_endless_environment_is_cut_and_that_is_said(tmp_path, capsys):
     for length, said in (9999, 0), (0, 1):
         rows = iqn.train(tmp_path, overwrite=True, env_kwargs={"length": length}, **settings).log
         assert rows["length"][0] == (length or 10_000)
-        assert capsys.readouterr().out.count("cut at 10,000 steps. --env-kwargs max_episode_steps") == said
+        assert capsys.readouterr().out.count("cut at the default time limit. --env-kwargs max_episode_steps") == said
     export_onnx.export(tmp_path)
     assert fly(tmp_path, "--episodes", 1)["timed_out"] == 1
     assert fly(tmp_path, "--episodes", 1, "--env-kwargs", "length=10000")["terminated"] == 1
@@ -694,7 +695,7 @@ def test_the_evaluation_is_saved_resized_skipped_and_bounded(tmp_path, monkeypat
     assert len(evaluation["returns"]) == 7 and json.loads((tmp_path / "evaluation.json").read_text()) == evaluation
     assert evaluation["worst_5_percent"] == min(evaluation["returns"]) < evaluation["mean"]
     monkeypatch.setattr(time, "monotonic", lambda: Quirky.steps * 0.02)  # each step takes 20 ms
-    assert len(iqn.train(tmp_path, resume=True, eval_episodes=None).evaluation["returns"]) == 32
+    assert len(iqn.train(tmp_path, resume=True, eval_episodes=None).evaluation["returns"]) == 30  # in 3 s
 
 
 def test_an_evaluation_does_not_outlive_its_policy(run):
@@ -800,6 +801,23 @@ def test_the_recipes_for_seeds_and_for_calling_the_policy(recipes):
 WINDY = "--env-kwargs", "enable_wind=true", "--buffer-size", 3000, "--hidden", 32, "--eval-episodes", 2
 
 
+def test_a_replay_smaller_than_a_round_keeps_the_newest_steps():
+    replay, obs, zeros = iqn.Replay(iqn.Spaces(1, 2, 0), 3), np.arange(8)[:, None], np.zeros(8, bool)
+    replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
+    assert set(replay.sample(plain_agent(), 100, 4).obs[:, 0].tolist()) == {5, 6, 7}
+
+
+def test_the_curve_shows_every_episode_and_their_mean(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    rows = iqn.train(tmp_path, env=QUIRKY, steps=4000).log
+    dots, means = (line.get_ydata() for line in figures[0].axes[0].lines)
+    assert dots.tolist() == rows["return"].tolist()
+    assert means[:3].mean() == pytest.approx(2.5, abs=0.5) and means[-3:].mean() > 4.5  # from guessing to knowing
+
+
 def test_a_split_run_equals_a_straight_one(tmp_path):
     train(tmp_path / "straight", *WINDY, "--episodes", 40)
     train(tmp_path / "split", *WINDY, "--steps", 200)
@@ -816,7 +834,7 @@ def test_a_split_run_equals_a_straight_one_across_time_limits(tmp_path):
         iqn.train(tmp_path / "split", resume=True, steps=steps, **settings)
     assert_same_run(tmp_path / "straight", tmp_path / "split")
     replay = checkpoint(tmp_path / "split")["replay"]
-    assert replay["obs"].nbytes == 716 * 500 and len(replay["last_obs"]) <= 48  # a byte a value, stored once
+    assert replay["obs"].nbytes == replay["next_obs"].nbytes == 700 * 500  # a byte a value
 
 
 def test_one_seed_gives_one_result_and_another_seed_another(short_run, tmp_path):
@@ -881,7 +899,7 @@ def upgrade(run):
     return script("docs/formats/upgrade.py", run)
 
 
-@pytest.mark.parametrize("version", ["1", "2", "3"])
+@pytest.mark.parametrize("version", ["1", "2", "3", "4"])
 def test_a_released_run_exports_the_same_values_and_resumes(version, tmp_path):
     """Each folder is a short run on CartPole, and the policy that the same release exported from it."""
     run = shutil.copytree(ROOT / "docs" / "formats" / version, tmp_path / "run")
@@ -907,20 +925,28 @@ def test_a_released_run_exports_the_same_values_and_resumes(version, tmp_path):
     assert rows["return"][: len(before["log"])].tolist() == before["log"][:, 2].tolist()
 
 
-def test_format_2_is_migrated_whole(tmp_path, capsys):
-    run = shutil.copytree(ROOT / "docs" / "formats" / "2", tmp_path / "run")
+@pytest.mark.parametrize(("version", "actor"), [("2", "explorer"), ("3", "actor")])
+def test_formats_2_and_3_are_migrated_whole(version, actor, tmp_path, capsys):
+    run = shutil.copytree(ROOT / "docs" / "formats" / version, tmp_path / "run")
     old = checkpoint(run)
     train(run, "--resume", "--eval-episodes", 0)
     new = checkpoint(run)
     assert new["format"] == iqn.FORMAT and "fresh episodes" not in capsys.readouterr().out
-    assert new["rng"] == old["rng"] and new["replay"].pop("last_obs") == old["replay"].pop("last_obs") != {}
-    assert new["actor"] == old["explorer"]
-    torch.testing.assert_close(new["replay"], old["replay"], rtol=0, atol=0)
-    for ours, theirs in (new["agent"], old["agent"]), (new["best"]["agent"], old["keeper"]["agent"]):
+    assert new["rng"] == old["rng"] and new["actor"] == old[actor] and old["replay"]["last_obs"]
+    added, size, stride = old["replay"]["added"], old["config"]["buffer_size"], old["config"]["num_envs"]
+    ring = old["replay"]
+    for step in range(added)[-size:]:
+        row = {name: ring[name][step % (size + stride)] for name in iqn.Steps._fields if name != "next_obs"}
+        row["next_obs"] = ring["obs"][(step + stride) % (size + stride)]
+        if step in ring["last_obs"]:
+            row["next_obs"] = torch.tensor(np.frombuffer(ring["last_obs"][step], np.float32))
+        assert all(torch.equal(new["replay"][name][step % size], value) for name, value in row.items())
+    best = [(new["best"]["agent"], old["keeper"]["agent"])] if version == "2" else []  # that of 3 is too short for one
+    for ours, theirs in (new["agent"], old["agent"]), *best:
         torch.testing.assert_close(ours["optimiser"]["state"], theirs["optimiser"]["state"], rtol=0, atol=0)
         for name in "online", "target", "average":
             torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=0)
-    assert fly(export_onnx.export(run, best=True))["episodes"] == 10
+    assert fly(export_onnx.export(run, best=bool(best)))["episodes"] == 10
 
 
 @pytest.mark.parametrize(("ring", "added"), [(200_000, 256), (200, 1024)])
@@ -937,9 +963,8 @@ def test_format_1_is_migrated_whole(ring, added, tmp_path):
     assert upgrade(tmp_path).returncode == 0
     train(tmp_path, "--resume", "--steps", added, "--eval-episodes", 0)
     new = checkpoint(tmp_path)
-    config = iqn.Config(**new["config"])
-    replay = iqn.unpack(iqn.Replay(iqn.Spaces(*new["spaces"]), config), new["replay"])
-    drawn = map(np.asarray, replay.sample(plain_agent(4, gamma=1, buffer_size=ring), 20_000, 1))
+    replay = iqn.unpack(iqn.Replay(iqn.Spaces(*new["spaces"]), ring), new["replay"])
+    drawn = map(np.asarray, replay.sample(plain_agent(4, gamma=1), 20_000, 1))
     obs, action, reward, next_obs, terminated, _ = (column.numpy() for column in columns)
     ours, theirs = (
         np.unique(np.column_stack([x, a, r, then * goes_on[:, None], goes_on]), axis=0)
@@ -1160,19 +1185,21 @@ def test_help_explains_every_flag_and_shows_the_everyday_ones_first(capsys):
         ("--episodes 2.5", "episodes"),
         ("--seed -1", "seed"),
         ("--hidden 1e9", "hidden"),
-        ("--buffer-size 10", "--buffer-size"),
+        ("--buffer-size 0", "buffer_size"),
+        ("--obs-clip 0.5", "obs_clip"),
+        ("--obs-scale 1e9", "obs_scale"),
         ("--batch-size 65536 --round-updates 1024", "GB"),
         ("--risk cvar:2", "cvar must be from"),
         ("--risk wang:nan", "wang must be from"),
         ("--risk cpw:0.1", "cpw must be from"),
         ("--risk entropic:0", "entropic must be from"),
         ("--risk entropic", "--risk must be"),
-        ("--device mps", "mps is not available"),
-        ("--env Taxi-v4 --buffer-size 4e6", "GB"),
+        ("--device mps", "device is not available"),
+        ("--env Taxi-v4 --buffer-size 9e6", "GB"),
         ("--risk brave", "--risk must be"),
         ("--algo ddqn --risk cvar:0.5", "--risk needs"),
         ("--algo ppo", "--algo"),
-        ("--device cuda:99", "cuda:99 is not available"),
+        ("--device cuda:99", "device is not available"),
         ("--resume --overwrite", "not allowed"),
         ("--env LunarLandr-v3", "LunarLander"),
         ("--env LunarLander-v2", "v3"),
