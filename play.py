@@ -279,15 +279,15 @@ def plot_forecasts(score: Score, left: Any, right: Any) -> None:
 
 
 def plot_comparison(scores: list[Score], left: Any, right: Any) -> None:
-    """Each run's learning curve, from its log, and each policy's returns."""
+    """Each run's learning curve, from the greedy episodes in its log, and each policy's returns."""
     for score in scores:
         line = right.ecdf(score.returns)
         with suppress(OSError, ValueError):  # a lone policy has no log
             log = np.loadtxt(score.policy.path.with_name("episodes.csv"), delimiter=",", skiprows=1, ndmin=2)
-            groups = np.array_split(log, 30)
+            groups = np.array_split(log[log[:, 4] == 0], 30)  # by epsilon
             _, steps, returns, *_ = np.transpose([group.mean(0) for group in groups if len(group)])
             left.plot(steps, returns, ".-", color=line.get_color())
-    left.set(xlabel="training steps", ylabel="return while exploring", title="Learning")
+    left.set(xlabel="training steps", ylabel="return of greedy training episodes", title="Learning")
     right.set(xlabel="return", ylabel="share of episodes below it", title="The policies, on the same seeds")
     right.legend(right.lines, [score.policy.source for score in scores])
 

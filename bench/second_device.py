@@ -43,6 +43,10 @@ class SecondDevice(TorchFunctionMode):
         name = function.__name__
         if name == "_parse_to":
             return function(*args, **kwargs)
+        if name == "cuda":
+            if torch.device(args[1]).type != "cuda":
+                raise RuntimeError("Invalid device, must be cuda device")
+            return self.__torch_function__(torch.Tensor.to, types, args)
         inputs = tensors([args, list(kwargs.values())])
         there = any(marked(tensor.untyped_storage()) for tensor in inputs)
         if there and function == torch.Tensor.device.__get__:

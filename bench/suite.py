@@ -33,7 +33,7 @@ class Task(NamedTuple):
 
 LANDER = {"episodes": 1000}
 PAPER = dict(mean_weight=0, kappa=1, n_step=1, gamma=0.99, gamma_steps=0, recency=1, levels=8, target_levels=8)
-PAPER |= dict(tail_n_step=0, lr=0.001, lr_steps=10**9)
+PAPER |= dict(lr=0.001, lr_steps=10**9)
 FREAK = LANDER | {"env": "bench.tasks:Freak-v0"}
 TASKS = {
     "Lander": Task(LANDER, 292, 3, 10, 500, LANDER_SEED),
