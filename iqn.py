@@ -28,7 +28,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,25 +68,26 @@ class Config:
     target_levels: int = 16  # fractions that make up a target (N')
     policy_levels: int = 32  # fractions that the policy averages and exports (K)
 
-    gamma_steps: int = 50_000  # steps over which the discount is annealed to --gamma, if no episode times out
-    n_step: int = 5  # real rewards in a target, before it bootstraps
-    kappa: float = 0.2  # where the Huber loss turns linear, in the network's units
-    mean_weight: float = 0.07  # weight of the mean's squared error in the loss
+    gamma_steps: int = 40_000  # steps over which the discount is annealed to --gamma, if no episode times out
+    n_step: int = 4  # real rewards in a target, before it bootstraps
+    tail_n_step: int = 64  # the same in a round's extra update of the lowest fractions; 0 skips that update
+    kappa: float = 0.18  # where the Huber loss turns linear, in the network's units
+    mean_weight: float = 0.1  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 50_000  # steps until the learning rate begins to fall
     target_rate: float = 0.06  # how far an update moves the target network to the online one
-    epsilon: float = 0.035  # the least chance of a random action, on the ladder's top rung
+    epsilon: float = 0.05  # the least chance of a random action, on the ladder's top rung
 
     num_envs: int = 16  # environments, stepped in turn
     round_ticks: int = 8  # steps of each environment in a round
     round_updates: int = 8  # updates in a round
     batch_size: int = 128  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
-    recency: float = 2.2  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
+    recency: float = 2.0  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
     warmup_steps: int = 500  # steps before the first update
 
 
-ADAM: dict[str, Any] = {"betas": (0.87, 0.99), "eps": 0.001}
+ADAM: dict[str, Any] = {"betas": (0.92, 0.99), "eps": 0.002}
 LR_FLOOR = 0.2  # the learning rate ends at this share of its first value
 FIRST_GAMMA = 0.95  # where the annealing starts
 LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
@@ -196,9 +197,8 @@ def make_targets(agent: "Agent", batch: Batch, taus: Tensor) -> Tensor:
     return batch.reward + batch.discount * agent.target(agent.target.trunk(batch.next_obs), best, taus)
 
 
-def learn(agent: "Agent", replay: "Replay") -> tuple[float, float]:
-    """A round's updates, which share one sample, as PyTorch's cost is per call. Returns a loss and a mean to log."""
-    config = agent.config
+def learn(agent: "Agent", replay: "Replay", config: Config, top: float) -> tuple[float, float]:
+    """Updates the fractions up to `top`, from one sample, as PyTorch's cost is per call. Returns a loss and a mean."""
     normaliser = agent.normaliser
     sample = replay.sample(config, agent.gamma(), normaliser.reward_limits(), agent.rng)
     batch = normaliser.normalise(sample, agent.offset())
@@ -206,13 +206,12 @@ def learn(agent: "Agent", replay: "Replay") -> tuple[float, float]:
 
     for start in range(0, len(batch.obs), config.batch_size):
         rows = slice(start, start + config.batch_size)
-        taus = agent.draw_taus(config.levels)
+        taus = top * agent.draw_taus(config.levels)
         predictions = agent.online(agent.online.trunk(batch.obs[rows]), batch.action[rows], taus)
         loss = total_loss(predictions, targets[:, rows], taus, config)
         agent.optimiser.zero_grad()
         loss.backward()
         agent.optimiser.step()
-    agent.follow()
     return loss.item(), predictions.mean().item() * normaliser.unit + agent.offset()
 
 
@@ -232,7 +231,14 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple[float
     agent.experience += len(steps.obs) * max(1 - actor.timeouts, replay.added / PATIENCE)
     youth = min(1, config.lr_steps / (agent.rounds * len(steps.obs)))
     agent.optimiser.param_groups[0]["lr"] = config.lr * max(youth, LR_FLOOR)
-    return learn(agent, replay)
+
+    learned = learn(agent, replay, config, 1)
+    if config.tail_n_step and config.algo == "iqn" and agent.gamma() == config.gamma:
+        # A bootstrapped target treats each step's luck as fresh. Long real returns show the lowest quantile the rest.
+        tail = replace(config, round_updates=1, n_step=config.tail_n_step, levels=config.policy_levels, mean_weight=0)
+        learn(agent, replay, tail, 1 / config.policy_levels)
+    agent.follow()
+    return learned
 
 
 # ---- Acting. Here and below, SAVED names what a checkpoint holds -----------------------------------------------------
@@ -951,6 +957,7 @@ RANGES = {  # of the settings, and of the risk measures' numbers
     "episodes steps lr_steps buffer_size batch_size": (1, 1e15),
     "eval_episodes seed gamma_steps warmup_steps kappa mean_weight": (0, 2**32),
     "hidden cosines levels target_levels policy_levels n_step recency num_envs round_ticks round_updates": (1, 4096),
+    "tail_n_step": (0, 100),
     "gamma epsilon": (0, 1),
     "lr target_rate cvar": (1e-8, 1),
     "entropic": (1e-20, 1e20),
