@@ -218,12 +218,11 @@ def learn(agent: "Agent", replay: "Replay", config: Config, top: float) -> tuple
 def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple[float, float]:
     """Act, remember, learn. Training is this, over and over."""
     config = agent.config
-    normaliser = agent.normaliser
     steps = actor.collect(agent)
     require_finite(steps)
     replay.add(steps)
-    normaliser.observe(steps)
-    if replay.added < config.warmup_steps or not normaliser.payouts.any():  # rewards that are all alike teach nothing
+    agent.normaliser.observe(steps)
+    if replay.added < config.warmup_steps or not agent.normaliser.payouts.any():  # equal rewards teach nothing
         return math.nan, math.nan
 
     # No schedule knows the budget, so a run can go on.
@@ -262,9 +261,8 @@ class Episode:
 
     def explore(self, greedy: int, epsilon: float, rng: Generator) -> int:
         """εz-greedy: a random action is held, mostly for a step or two, but now and then for long."""
-        chance = epsilon
-        if epsilon and not self.actions:  # exploring starts: each episode visits its start only once
-            chance = max(epsilon, START_EPSILON)
+        starting = epsilon and not self.actions  # exploring starts: an episode visits its start only once
+        chance = max(epsilon, START_EPSILON) if starting else epsilon
         self.epsilons += chance
         if self.hold:
             self.hold -= 1
@@ -279,10 +277,10 @@ class Episode:
         before = self.obs
         self.obs, reward, self.terminated, truncated, _ = self.env.step(action + int(self.env.action_space.start))
         reward = float(reward)
-        self.ended = bool(self.terminated or truncated)
+        self.ended = self.terminated or truncated
         self.actions.append(action)
         self.total += reward
-        return before, action, reward, self.obs, bool(self.terminated), self.ended
+        return before, action, reward, self.obs, self.terminated, self.ended
 
 
 class Actor:
@@ -543,7 +541,7 @@ COLUMNS = "episode,step,return,length,epsilon,seconds,loss,predicted"
 TIME_LIMIT = 10_000  # steps, for an environment that has no limit of its own
 TRIAL_SEED = 2**29  # of --stop-at's episodes; far from play.py's 0, 1, 2...
 EVALUATION_SEED = 10**9
-BAR = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+BAR = "{percentage:3.0f}%|{bar}| {remaining} left{desc}"
 SUMMARY = "The policy, greedy over {} episodes: mean {mean:.5g}, std {std:.3g}, worst 5% {worst_5_percent:.5g}."
 
 State = dict[str, Any]
@@ -598,7 +596,7 @@ def measure_spaces(env: Any, config: Config, transitions: int) -> Spaces:
     require(isinstance(actions, gym.spaces.Discrete), f"Actions must be Discrete. Number {actions} with a wrapper.")
     size = env.observation_space.shape[0]
     count = int(actions.n)
-    require(size <= 2000 and count <= 1000, f"{size} values and {count} actions: the limits are 2000 and 1000.")
+    require(size <= 2000 and count <= 1000, "Too large: the limits are 2000 observed values and 1000 actions.")
     kind = np.dtype(bool if isinstance(env.env.observation_space, gym.spaces.Discrete) else env.observation_space.dtype)
     stored = 2 * size * min(kind.itemsize, 4) + 19  # bytes
     drawn = 32 * (size + count + config.hidden + config.n_step + config.levels * config.target_levels)  # at most
@@ -651,16 +649,16 @@ class Run:
         self.tested_step = 0  # of the latest failed try at --stop-at
 
     def table(self, start: int = 0) -> ndarray:
-        return np.array(self.log[start:]).ravel().view([(name, float) for name in COLUMNS.split(",")])
+        return np.rec.fromarrays(np.reshape(self.log[start:], (-1, 8)).T, names=COLUMNS)
 
     def finite(self) -> bool:
         return math.isfinite(self.agent.online.head.data.sum())
 
     def snapshot(self) -> State:
         """The agent, and a few of its outputs, by which an exporter can tell that it has rebuilt this very network."""
-        steps = self.replay.added
-        obs = torch.tensor(self.replay.obs[: steps : 1 + steps // 8])
-        return dict(agent=pack(self.agent), config=vars(self.config), step=steps, probe=[obs, *self.agent.predict(obs)])
+        obs = torch.tensor(self.replay.obs[:8])
+        probe = obs, *self.agent.predict(obs)
+        return dict(agent=pack(self.agent), config=vars(self.config), step=self.replay.added, probe=probe)
 
     def evaluate(self, seed: int, count: int, seconds: float, steps: float) -> list[float]:
         """Greedy returns. It gives up after `seconds`, or on an episode of `steps`."""
@@ -692,8 +690,8 @@ class Run:
 
     def drop_episodes(self) -> None:
         self.actor.episodes = []
-        newest = np.arange(self.replay.added - self.config.num_envs, self.replay.added)
-        self.replay.ended.put(newest, True, mode="wrap")
+        newest = self.replay.added - 1 - np.arange(self.config.num_envs)
+        self.replay.ended[newest % self.replay.size] = True
 
     def restore_episodes(self, saved: list[State]) -> None:
         """Runs them again, from their seeds and actions."""
@@ -857,7 +855,7 @@ def open_run(out: Path, resume: bool, overwrite: bool, settings: State, stack: E
     try:
         stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
     except OSError as error:
-        raise UserError(f"Another trainer is using {out}, or it cannot be written ({error}). Change --out.") from None
+        raise UserError(f"Another trainer has this folder, or it cannot be written ({error}). Change --out.") from None
     run = Run(config, envs, spaces)
     if state:
         run.load(state)
@@ -883,15 +881,14 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
         on_disk = 0 if settings else replay.added  # an unchanged run keeps its bytes, so its export stays current
         next_save = 0.0
         with held_signals() as caught, tqdm(total=1, bar_format=BAR, leave=False, disable=None) as bar:
-            say(f"Training {config.algo} on {config.env}, from step {replay.added:,}.")
+            say(f"Training on {config.env}, from step {replay.added:,}.")
             try:
                 while not (caught or run.passed()):
                     before = replay.added
                     progress = max(len(log) / (config.episodes or math.inf), before / (config.steps or math.inf))
                     if progress >= 1:
                         break
-                    if bar.update(progress - bar.n) and log:
-                        bar.desc = f"return {run.table(-50)['return'].mean():.4g}"
+                    bar.update(progress - bar.n)
 
                     began = time.monotonic()
                     learned = train_round(run.agent, run.actor, replay)
@@ -908,6 +905,7 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
                         if len(run.stretch) >= 20:
                             if not run.best or np.mean(run.stretch) >= np.mean(run.best["returns"]):
                                 run.best = deepcopy(run.snapshot()) | {"returns": run.stretch}
+                            bar.desc = f", return {np.mean(run.stretch):.4g}"
                             run.stretch = []
                         if "glibc" in platform.libc_ver():
                             ctypes.CDLL(None).malloc_trim(0)  # Box2D's small leaks strand gigabytes of freed tensors
@@ -931,7 +929,7 @@ def conclude(run: Run, out: Path) -> State:
     if not run.agent.experience:
         say("warning: no update was made, so the policy is untrained. It needs more steps, or rewards that differ.")
     if TIME_LIMIT in run.table()["length"]:
-        say(f"Episodes were cut at {TIME_LIMIT:,} steps. --env-kwargs max_episode_steps=N sets the limit.")
+        say("Episodes were cut at the default time limit. --env-kwargs max_episode_steps=N sets another.")
     count = run.config.eval_episodes
     seconds = math.inf if count else max(run.seconds, 3)
     returns = run.evaluate(EVALUATION_SEED, 100 if count is None else count, seconds, math.inf)
@@ -945,7 +943,7 @@ def conclude(run: Run, out: Path) -> State:
     evaluation = dict(step=run.replay.added, mean=mean, std=std, worst_5_percent=worst, returns=returns)
     say(SUMMARY.format(len(returns), **evaluation))
     if run.best and np.mean(run.best["returns"]) - mean > np.std(run.best["returns"]) + std:
-        say(f"That is well below its best, at step {run.best['step']:,}. export_onnx.py --best takes that policy.")
+        say("That is well below its best stretch. export_onnx.py --best takes that policy.")
     write_json(out / "evaluation.json", evaluation)
     return evaluation
 
@@ -975,14 +973,16 @@ def clean(name: str, value: Any) -> Any:
     """A setting in its range, and in the plain types that a checkpoint holds."""
     kind: Any = Config.__annotations__.get(name)
     require(kind, f"There is no setting {name}. See --help.")
-    with suppress(TypeError):
+    with suppress(TypeError, ValueError):
+        if kind is dict:
+            value = dict(value)  # the flag gives pairs
         plain = json.loads(json.dumps(value, default=np.generic.item))
         if isinstance(plain, int | float):
             check_range(name, plain)
             plain = int(plain) if issubclass(int, kind) and plain % 1 == 0 else float(plain)
         if plain == value and isinstance(plain, kind):
             return "".join(plain.lower().split()) if name in ("algo", "risk", "device") else plain
-    raise UserError(f"{name} must be plain data of type {getattr(kind, '__name__', kind)}, not {value!r}.")
+    raise UserError(f"{name} must be plain data of type {inspect.formatannotation(kind)}, not {value!r}.")
 
 
 def configure(typed: State, stored: State) -> Config:
@@ -1008,7 +1008,7 @@ def configure(typed: State, stored: State) -> Config:
         if config.device != "cpu":
             torch.ones(1).cuda(config.device)
     except Exception:  # a missing GPU, an old driver and an old card each fail in their own way
-        require("device" not in typed, f"--device {config.device} is not available. Use cpu, or check the driver.")
+        require("device" not in typed, "That --device is not available. Use cpu, or check the driver.")
         say("This machine has no usable cuda, so the run continues on the CPU.")
         config.device = "cpu"
     return config
@@ -1042,10 +1042,7 @@ def parse_flags(argv: list[str] | None = None) -> State:
         if name == "env_kwargs":
             options = dict(type=key_value, nargs="+", action="extend")
         add("--" + name.replace("_", "-"), help=f"{comments.get(name, '')} (default: {default})", **options)
-    flags = vars(parser.parse_args(argv))
-    if "env_kwargs" in flags:
-        flags["env_kwargs"] = dict(flags["env_kwargs"])
-    return flags
+    return vars(parser.parse_args(argv))
 
 
 @contextmanager

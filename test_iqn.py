@@ -658,7 +658,8 @@ def test_the_export_is_the_latest_policy_and_the_best_has_its_own_name(tmp_path,
     with monkeypatch.context() as patch:
         patch.setattr(iqn, "total_loss", lambda z, targets, *rest: loss(z, -targets, *rest))
         collapsed = iqn.train(tmp_path, resume=True, steps=22_000)
-    assert collapsed.evaluation["mean"] < 3 and "well below its best, at step 10,112" in capsys.readouterr().out
+    assert collapsed.evaluation["mean"] < 3 and "well below its best" in capsys.readouterr().out
+    assert checkpoint(tmp_path)["best"]["step"] == 10_112
     latest, best = export_onnx.export(tmp_path), export_onnx.export(tmp_path, best=True)
     assert (latest.name, best.name) == ("policy.onnx", "policy-best.onnx")
     assert fly(best)["mean"] == 5 and fly(latest)["mean"] < 3
@@ -677,7 +678,7 @@ def test_only_an_endless_environment_is_cut_and_that_is_said(tmp_path, capsys):
     for length, said in (9999, 0), (0, 1):
         rows = iqn.train(tmp_path, overwrite=True, env_kwargs={"length": length}, **settings).log
         assert rows["length"][0] == (length or 10_000)
-        assert capsys.readouterr().out.count("cut at 10,000 steps. --env-kwargs max_episode_steps") == said
+        assert capsys.readouterr().out.count("cut at the default time limit. --env-kwargs max_episode_steps") == said
     export_onnx.export(tmp_path)
     assert fly(tmp_path, "--episodes", 1)["timed_out"] == 1
     assert fly(tmp_path, "--episodes", 1, "--env-kwargs", "length=10000")["terminated"] == 1
@@ -1184,12 +1185,12 @@ def test_help_explains_every_flag_and_shows_the_everyday_ones_first(capsys):
         ("--risk cpw:0.1", "cpw must be from"),
         ("--risk entropic:0", "entropic must be from"),
         ("--risk entropic", "--risk must be"),
-        ("--device mps", "mps is not available"),
+        ("--device mps", "device is not available"),
         ("--env Taxi-v4 --buffer-size 9e6", "GB"),
         ("--risk brave", "--risk must be"),
         ("--algo ddqn --risk cvar:0.5", "--risk needs"),
         ("--algo ppo", "--algo"),
-        ("--device cuda:99", "cuda:99 is not available"),
+        ("--device cuda:99", "device is not available"),
         ("--resume --overwrite", "not allowed"),
         ("--env LunarLandr-v3", "LunarLander"),
         ("--env LunarLander-v2", "v3"),
