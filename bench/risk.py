@@ -6,7 +6,7 @@ from bench.suite import Task, each, run_tasks
 EPISODES = 20_000
 CASES = {  # the share of the episodes that is the tail, in percent, and the measures
     "Bets": (25, ["neutral", "cvar:0.25", "entropic:6", "entropic:1"]),
-    "Season": (5, ["neutral", "cvar:0.25", "entropic:70", "entropic:35"]),
+    "Season": (5, ["neutral", "cvar:0.25", "entropic:70", "entropic:50", "entropic:35"]),
 }
 
 
