@@ -933,7 +933,7 @@ def conclude(run: Run, out: Path) -> State:
     if TIME_LIMIT in run.table()["length"]:
         say("Episodes were cut at the default time limit. --env-kwargs max_episode_steps=N sets another.")
     count = run.config.eval_episodes
-    seconds = math.inf if count else max(run.seconds, 3)
+    seconds = math.inf if count else max(run.seconds, 10)
     returns = run.evaluate(EVALUATION_SEED, 100 if count is None else count, seconds, math.inf)
     if not returns:
         say("The policy was not evaluated. --resume --eval-episodes N waits for N episodes.")

@@ -694,8 +694,8 @@ def test_the_evaluation_is_saved_resized_skipped_and_bounded(tmp_path, monkeypat
     evaluation = iqn.train(tmp_path, resume=True, eval_episodes=7).evaluation
     assert len(evaluation["returns"]) == 7 and json.loads((tmp_path / "evaluation.json").read_text()) == evaluation
     assert evaluation["worst_5_percent"] == min(evaluation["returns"]) < evaluation["mean"]
-    monkeypatch.setattr(time, "monotonic", lambda: Quirky.steps * 0.02)  # each step takes 20 ms
-    assert len(iqn.train(tmp_path, resume=True, eval_episodes=None).evaluation["returns"]) == 30  # in 3 s
+    monkeypatch.setattr(time, "monotonic", lambda: Quirky.steps * 0.06)  # each step takes 60 ms
+    assert len(iqn.train(tmp_path, resume=True, eval_episodes=None).evaluation["returns"]) == 33  # in 10 s
 
 
 def test_an_evaluation_does_not_outlive_its_policy(run):
@@ -815,7 +815,8 @@ def test_the_curve_shows_every_episode_and_their_mean(tmp_path, monkeypatch):
     rows = iqn.train(tmp_path, env=QUIRKY, steps=4000).log
     dots, means = (line.get_ydata() for line in figures[0].axes[0].lines)
     assert dots.tolist() == rows["return"].tolist()
-    assert means[:3].mean() == pytest.approx(2.5, abs=0.5) and means[-3:].mean() > 4.5  # from guessing to knowing
+    assert means[:3].mean() == pytest.approx(2.5, abs=0.5) and np.median(means) > 4.5  # from guessing to knowing
+    assert means[-1] == pytest.approx(rows["return"][-17:].mean())  # 816 episodes make groups of 17
 
 
 def test_a_split_run_equals_a_straight_one(tmp_path):
