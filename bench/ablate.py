@@ -27,10 +27,6 @@ def main() -> None:
     for name, task in pairs:
         sides = whole[task], done[f"{name}: {task}"]
         cells = [each(runs, "score", ".4g") for runs in sides]
-        if TASKS[task].forecast:
-            cells = [
-                f"{cell}; error {each(runs, 'forecast_error', '.2f')}" for cell, runs in zip(cells, sides, strict=True)
-            ]
         cost = TASKS[task].log_regret(sides[1]) - TASKS[task].log_regret(sides[0])
         rows.append([name, task, *cells, f"{cost:+.1f}"])
     print_table(["Removed", "Task", "With it", "Without", "Log regret"], rows)

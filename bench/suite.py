@@ -86,8 +86,9 @@ def report(results: dict[str, list[Result]]) -> None:
     regrets = {name: TASKS[name].log_regret(runs) for name, runs in results.items() if name in TASKS}
     rows = []
     for name, runs in results.items():
+        form = ".4g" if abs(runs[0]["score"]) < 9000 else ".0f"
         known = [f"{TASKS[name].best:g}", f"{regrets[name]:.1f}"] if name in TASKS else ["", ""]
-        rows.append([name, each(runs, "score", ".4g"), mean(runs, "score", ".4g"), *known])
+        rows.append([name, each(runs, "score", form), mean(runs, "score", form), *known])
     print_table(["Task", "Each seed", "Mean", "Best", "Log regret"], rows)
     print(f"\nMean log regret: {np.mean(list(regrets.values())):.2f}")
     rows = [
