@@ -39,6 +39,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy import ndarray
+from numpy.random import Generator
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -66,35 +67,39 @@ class Config:
     levels: int = 16  # fractions predicted in an update (N)
     target_levels: int = 16  # fractions that make up a target (N')
     policy_levels: int = 32  # fractions that the policy averages and exports (K)
-    obs_scale: float = 0.45  # an observation's standard deviation inside the network
-    obs_clip: float = 10.0  # standard deviations at which an observation is clipped
 
-    gamma_steps: int = 45_000  # steps over which the discount is annealed to --gamma; more while stuck
-    n_step: int = 4  # real rewards in a target, before it bootstraps
-    tail_n_step: int = 64  # the same in a round's one update of the lowest fractions; 0 is none
-    kappa: float = 0.18  # where the Huber loss turns linear, in the network's units
-    mean_weight: float = 0.15  # weight of the mean's squared error in the loss
+    gamma_steps: int = 50_000  # steps over which the discount is annealed to --gamma, if no episode times out
+    n_step: int = 5  # real rewards in a target, before it bootstraps
+    kappa: float = 0.2  # where the Huber loss turns linear, in the network's units
+    mean_weight: float = 0.07  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
-    lr_steps: int = 50_000  # steps from the first reward until the rate falls as 1 / steps, to a fifth
-    adam_eps: float = 3e-3  # Adam's epsilon
+    lr_steps: int = 50_000  # steps until the learning rate begins to fall
     target_rate: float = 0.06  # how far an update moves the target network to the online one
-    epsilon: float = 0.03  # the share of random actions
+    epsilon: float = 0.035  # the least chance of a random action, on the ladder's top rung
 
     num_envs: int = 16  # environments, stepped in turn
     round_ticks: int = 8  # steps of each environment in a round
     round_updates: int = 8  # updates in a round
     batch_size: int = 128  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
-    recency: float = 2.0  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
+    recency: float = 2.2  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
     warmup_steps: int = 500  # steps before the first update
 
 
-DDQN_DEFAULTS: dict = {"kappa": 4.0, "adam_eps": 2e-3}  # where the baseline's own tuning led elsewhere
-RETURN_SCALE = 7.0  # a typical return's size inside the network
-AVERAGE_RATE = 0.001  # how far an update moves the averaged network, which ships, to the online one
-EPSILON_STEPS = 1000  # from the first reward, over which ε falls from 1
-FIRST_EPSILON = 0.3  # the share of episodes that begin with a random action
-STUCK_EPSILON = 0.4  # the highest share of random actions in an environment that is stuck
+ADAM: dict[str, Any] = {"betas": (0.87, 0.99), "eps": 0.001}
+LR_FLOOR = 0.2  # the learning rate ends at this share of its first value
+FIRST_GAMMA = 0.95  # where the annealing starts
+LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
+START_EPSILON = 0.4  # the least ε at the first step of an episode that explores
+MAX_HOLD = 200  # times ε²: the most repeats of one random action
+MEMORY = 7000  # greedy steps, over which time-outs are counted
+LOST_EPSILON = 0.5  # ε while every greedy episode times out
+PATIENCE = 400_000  # steps; the annealing waits for a lost policy, but less and less, and by then not at all
+OBS_SCALE = 0.45  # an observation's standard deviation inside the network
+RETURN_SCALE = 7.0  # and a centred return's mean size
+RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
+AVERAGING = 16  # the policy that ships averages the weights over about the last sixteenth of the run
+OUTLIER = 10.0  # deviations of an observation, or ranges of a reward
 
 
 class Spaces(NamedTuple):
@@ -113,17 +118,17 @@ class Steps(NamedTuple):
     next_obs: ndarray
     terminated: ndarray
     ended: ndarray  # terminated, or only cut short
-    strayed: ndarray  # the action was not the greedy one
+    non_greedy: ndarray
 
 
 class Batch(NamedTuple):
-    """In the network's units."""
+    """Arrays as they come from the replay, and tensors once normalised."""
 
-    obs: Tensor
-    action: ndarray
-    reward: Tensor  # up to n of them, discounted and summed
-    next_obs: Tensor  # the one after those
-    discount: Tensor  # on its value
+    obs: Any
+    action: Any
+    reward: Any  # up to n of them, discounted and summed
+    next_obs: Any  # the one after those
+    discount: Any  # on its value
 
 
 class Network(nn.Module):
@@ -162,7 +167,7 @@ class Network(nn.Module):
 
 
 def quantile_huber_loss(predictions: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> Tensor:
-    """Equation 3 for each τ, over every pair of predictions [N, batch] at taus [N] and targets [N′, batch].
+    """Equation 3, over every pair of predictions [N, batch] at taus [N] and targets [N′, batch], as a mean.
 
     At τ = 0.9, falling short of a target costs nine times what overshooting it does, so the prediction comes
     to rest with 90% of the targets below it.
@@ -171,74 +176,63 @@ def quantile_huber_loss(predictions: Tensor, targets: Tensor, taus: Tensor, kapp
     overshoots = (targets < predictions).float()
     weights = (taus[:, None, None] - overshoots).abs()
     huber = F.smooth_l1_loss(predictions, targets, beta=kappa, reduction="none")  # Huber(δ) / κ
-    return (weights * huber).mean((1, 2))
+    return (weights * huber).mean()
 
 
-def total_loss(agent: "Agent", predictions: Tensor, targets: Tensor, taus: Tensor) -> Tensor:
-    config = agent.config
-    if config.algo == "iqn":
-        loss = quantile_huber_loss(predictions, targets, taus, config.kappa) @ agent.tau_weights
-    else:
-        loss = F.smooth_l1_loss(predictions, targets, beta=config.kappa)
+def total_loss(predictions: Tensor, targets: Tensor, taus: Tensor, config: Config) -> Tensor:
+    """Summed over τ. For ddqn it is a plain Huber loss."""
+    if config.algo == "ddqn":
+        taus = taus.new_tensor([0.5])
     # A quantile feels on which side a target lies, but not how far. The mean does, so a rare ruin counts.
-    return loss + config.mean_weight * len(predictions) * F.mse_loss(predictions.mean(0), targets.mean(0))
+    mean_error = F.mse_loss(predictions.mean(0), targets.mean(0))
+    quantile_error = quantile_huber_loss(predictions, targets, taus, config.kappa)
+    return config.levels * (quantile_error + config.mean_weight * mean_error)
 
 
 @torch.no_grad()
-def make_targets(agent: "Agent", batch: Batch) -> Tensor:
+def make_targets(agent: "Agent", batch: Batch, taus: Tensor) -> Tensor:
     """r + γ Z(x′, a′, τ′) as [N′, batch]. Double Q-learning: one network picks a′, and the other values it."""
-    taus = agent.draw_taus(agent.config.target_levels)
     best = agent.scorer(agent.online)(agent.online.trunk(batch.next_obs)).argmax(1)
     return batch.reward + batch.discount * agent.target(agent.target.trunk(batch.next_obs), best, taus)
 
 
-def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple:
-    """Act, remember, learn. Training is this, over and over. Returns the last loss and mean prediction, for the log."""
+def learn(agent: "Agent", replay: "Replay") -> tuple[float, float]:
+    """A round's updates, which share one sample, as PyTorch's cost is per call. Returns a loss and a mean to log."""
     config = agent.config
+    normaliser = agent.normaliser
+    sample = replay.sample(config, agent.gamma(), normaliser.reward_limits(), agent.rng)
+    batch = normaliser.normalise(sample, agent.offset())
+    targets = agent.rescale(make_targets(agent, batch, agent.draw_taus(config.target_levels)))
+
+    for start in range(0, len(batch.obs), config.batch_size):
+        rows = slice(start, start + config.batch_size)
+        taus = agent.draw_taus(config.levels)
+        predictions = agent.online(agent.online.trunk(batch.obs[rows]), batch.action[rows], taus)
+        loss = total_loss(predictions, targets[:, rows], taus, config)
+        agent.optimiser.zero_grad()
+        loss.backward()
+        agent.optimiser.step()
+    agent.follow()
+    return loss.item(), predictions.mean().item() * normaliser.unit + agent.offset()
+
+
+def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple[float, float]:
+    """Act, remember, learn. Training is this, over and over."""
+    config = agent.config
+    normaliser = agent.normaliser
     steps = actor.collect(agent)
     require_finite(steps)
     replay.add(steps)
-    actor.count(steps.reward)
-    agent.normaliser.observe(steps)
-    if replay.added < config.warmup_steps or not actor.rewarded_steps:
+    normaliser.observe(steps)
+    if replay.added < config.warmup_steps or not normaliser.payouts.any():  # rewards that are all alike teach nothing
         return math.nan, math.nan
 
     # No schedule knows the budget, so a run can go on.
     agent.rounds += 1
-    stuck = 1 - actor.boldness.count(0) / config.num_envs
-    agent.experience += len(steps.obs) * (1 - 0.75 * stuck)
-    youth = min(1, config.lr_steps / actor.rewarded_steps)
-    agent.optimiser.param_groups[0].update(lr=config.lr * max(youth, 0.2), eps=config.adam_eps)
-    tail = config.algo == "iqn" and config.tail_n_step > 0 and agent.gamma() == config.gamma  # it gets the last update
-
-    # One sample and one target pass serve the whole round: PyTorch's cost is per call.
-    count = max(1, config.round_updates - tail) * config.batch_size
-    batch = replay.sample(agent, count, config.n_step)
-    targets = agent.rescale(make_targets(agent, batch))
-
-    for start in range(0, count, config.batch_size):
-        rows = slice(start, start + config.batch_size)
-        taus = agent.draw_taus(config.levels)
-        predictions = agent.online(agent.online.trunk(batch.obs[rows]), batch.action[rows], taus)
-        loss = total_loss(agent, predictions, targets[:, rows], taus)
-        agent.descend(loss)
-    if tail:
-        agent.descend(tail_loss(agent, replay.sample(agent, config.batch_size, config.tail_n_step)))
-    agent.follow()
-    return loss.item(), predictions.mean().item() * agent.normaliser.unit
-
-
-def tail_loss(agent: "Agent", batch: Batch) -> Tensor:
-    """The policy's lowest slice of τ, against long runs of real rewards.
-
-    A bootstrapped target treats each step's luck as fresh. Where hidden state makes bad luck last, as a gust does,
-    that leaves the lower tail too thin.
-    """
-    config = agent.config
-    targets = make_targets(agent, batch)
-    taus = agent.draw_taus(config.levels) / config.policy_levels
-    predictions = agent.online(agent.online.trunk(batch.obs), batch.action, taus)
-    return quantile_huber_loss(predictions, targets, taus, config.kappa).sum() * agent.tau_weights[0]
+    agent.experience += len(steps.obs) * max(1 - actor.timeouts, replay.added / PATIENCE)
+    youth = min(1, config.lr_steps / (agent.rounds * len(steps.obs)))
+    agent.optimiser.param_groups[0]["lr"] = config.lr * max(youth, LR_FLOOR)
+    return learn(agent, replay)
 
 
 # ---- Acting. Here and below, SAVED names what a checkpoint holds -----------------------------------------------------
@@ -247,18 +241,34 @@ def tail_loss(agent: "Agent", batch: Batch) -> Tensor:
 class Episode:
     """An episode so far. Its seed and its actions are enough to run it again."""
 
-    SAVED = "seed actions obs total"
+    SAVED = "seed actions obs total rung hold epsilons"
 
-    def __init__(self, env: Any, seed: int) -> None:
+    def __init__(self, env: Any, seed: int, rung: float = 1) -> None:
         self.env = env
         self.seed = seed
-        self.actions: list = []
+        self.actions: list[int] = []
         self.total = 0.0
         self.ended = False
+        self.rung = rung  # of the ladder
+        self.hold = 0  # steps for which a random action is still to be repeated
+        self.epsilons = 0.0  # summed over its steps, for the log
         self.obs, _ = env.reset(seed=seed)
 
+    def explore(self, greedy: int, epsilon: float, rng: Generator) -> int:
+        """εz-greedy: a random action is held, mostly for a step or two, but now and then for long."""
+        starting = epsilon and not self.actions  # exploring starts: an episode visits its start only once
+        chance = max(epsilon, START_EPSILON) if starting else epsilon
+        self.epsilons += chance
+        if self.hold:
+            self.hold -= 1
+            return self.actions[-1]
+        if rng.random() >= chance:
+            return greedy
+        self.hold = min(rng.zipf(2) - 1, int(MAX_HOLD * epsilon**2))
+        return int(rng.integers(self.env.action_space.n))
+
     def step(self, action: int) -> tuple:
-        """Returns a row of Steps, but for `strayed`."""
+        """Returns a row of Steps, but for `non_greedy`."""
         before = self.obs
         self.obs, reward, self.terminated, truncated, _ = self.env.step(action + int(self.env.action_space.start))
         reward = float(reward)
@@ -269,77 +279,41 @@ class Episode:
 
 
 class Actor:
-    """Steps the environments, ε-greedily. One that is stuck takes more random actions, and holds each for a while."""
+    """The environments, and the episode that each is in."""
 
-    SAVED = "rewarded_steps best_ending boldness held hold"
+    SAVED = "begun timeouts"
 
-    def __init__(self, envs: list, agent: "Agent") -> None:
+    def __init__(self, envs: list[gym.Env]) -> None:
         self.envs = envs
-        self.config = agent.config
-        self.rng = agent.rng
-        self.episodes: list = []
-        self.rewarded_steps = 0  # since the first reward
-        self.best_ending = -math.inf  # the best return of an episode that terminated
-        self.boldness = [0.0] * len(envs)  # each one's own ε, while it is stuck
-        self.held = [0] * len(envs)  # a random action
-        self.hold = [0] * len(envs)  # and its steps to go
+        self.episodes: list[Episode] = []
+        self.begun = 0
+        self.timeouts = 1.0  # the share of recent greedy steps whose episode ran out of time: how lost the policy is
 
-    def begin(self, env: gym.Env) -> Episode:
-        return Episode(env, int(self.rng.integers(2**30, 2**31)))  # far from the seeds that evaluate
+    def begin(self, env: gym.Env, rng: Generator) -> Episode:
+        self.begun += 1
+        seed = int(rng.integers(2**30, 2**31))  # far from the seeds that evaluate
+        return Episode(env, seed, LADDER[self.begun % len(LADDER)])
 
     def collect(self, agent: "Agent") -> Steps:
         """Steps every environment `round_ticks` times."""
-        self.episodes = self.episodes or list(map(self.begin, self.envs))
+        rng = agent.rng
+        self.episodes = self.episodes or [self.begin(env, rng) for env in self.envs]
         self.finished = []  # episodes, each with the number of the round's steps until its end
         act = agent.policy(agent.online)
+        top = max(LOST_EPSILON * self.timeouts**2, agent.config.epsilon)
         rows = []
-        for _ in range(self.config.round_ticks):
+        for _ in range(agent.config.round_ticks):
             for i, greedy in enumerate(act(self.episodes)):
                 episode = self.episodes[i]
-                action = self.choose(i, greedy)
+                action = episode.explore(greedy, top * episode.rung if agent.experience else 1, rng)
                 rows.append((*episode.step(action), action != greedy))
                 if episode.ended:
-                    self.review(i, episode)
+                    if not episode.rung:  # a random action may cause a time-out, and must not call for more of them
+                        weight = min(1, len(episode.actions) / MEMORY)
+                        self.timeouts += weight * (1 - episode.terminated - self.timeouts)
                     self.finished.append((len(rows), episode))
-                    self.episodes[i] = self.begin(episode.env)
+                    self.episodes[i] = self.begin(episode.env, rng)
         return Steps(*map(np.array, zip(*rows, strict=True)))
-
-    def epsilon(self) -> float:
-        """It falls only after the first reward: until then there is nothing to learn."""
-        return max(self.config.epsilon, 1 - self.rewarded_steps / EPSILON_STEPS)
-
-    def choose(self, i: int, greedy: int) -> int:
-        if not self.hold[i]:
-            if self.rng.random() >= max(self.epsilon(), self.boldness[i]):
-                return greedy
-            self.draw(i)
-            self.hold[i] = min(self.rng.zipf(2), 20) if self.boldness[i] else 1  # mostly brief, now and then long
-        self.hold[i] -= 1
-        return self.held[i]
-
-    def draw(self, i: int) -> None:
-        self.held[i] = int(self.rng.integers(self.envs[i].action_space.n))
-
-    def review(self, i: int, episode: Episode) -> None:
-        """Stuck is running out of time, with no more return than an episode has terminated with (if any has)."""
-        if episode.terminated:
-            self.best_ending = max(self.best_ending, episode.total)
-        if not episode.terminated and not -math.inf < self.best_ending < episode.total:
-            self.boldness[i] = STUCK_EPSILON * 0.1 ** self.rng.random()
-        else:  # it lingers, since only some of the starts may lead to the trouble
-            self.boldness[i] *= 0.9 * (self.boldness[i] > STUCK_EPSILON / 10)
-        # A start is seen once an episode, so at the usual ε its other actions would hardly be known.
-        self.draw(i)
-        self.hold[i] = int(self.rng.random() < FIRST_EPSILON)
-
-    def count(self, rewards: ndarray) -> None:
-        if self.rewarded_steps or rewards.any():
-            self.rewarded_steps += len(rewards)
-        if len(set(rewards)) > 1 + len(rewards) / 2:  # rewards that keep changing show the way
-            self.boldness = [0.0] * len(self.envs)
-        elif self.best_ending == -math.inf and self.rewarded_steps > 2 * EPSILON_STEPS:
-            # No episode has terminated yet, and the first time limit may be far off.
-            self.boldness = [share or STUCK_EPSILON / 2 for share in self.boldness]
 
 
 # ---- Risk. The paper's measures average Z over β(τ): lower fractions make bad outcomes count for more ----------------
@@ -364,58 +338,57 @@ class Agent:
     """Three copies of the network. `online` learns and explores, `target` follows it and values the next state,
     and `average` follows it far more slowly, which makes it the steadiest: it is the policy that ships."""
 
-    SAVED = "online target average normaliser optimiser rounds experience"
+    SAVED = "online target average normaliser optimiser rounds experience average_offset"
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         self.config = config
         self.rng = np.random.default_rng(config.seed)
-        self.normaliser = Normaliser(spaces.obs_size, config)
-        self.taus = self.fractions(config.policy_levels, 0.5)
-        slices = self.fractions(config.levels, 0.5)
-        self.tau_weights = (4 * slices * (1 - slices)).rsqrt()  # the tails' gradients are weak, so they weigh more
+        self.normaliser = Normaliser(spaces.obs_size, config.device)
+        self.taus = self.normaliser.tensor((np.arange(config.policy_levels) + 0.5) / config.policy_levels)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(config.seed)  # for the first weights; NumPy draws everything else
             self.online = Network(spaces, config).to(config.device)
         self.target = deepcopy(self.online)
         self.average = deepcopy(self.online)
-        self.optimiser = torch.optim.Adam(self.online.parameters(), betas=(0.93, 0.99), fused=True)
-        # This check would wake a GPU, even in a CPU run.
-        self.optimiser._accelerator_graph_capture_health_check = int  # type: ignore[method-assign, assignment]
+        self.optimiser: Any = torch.optim.Adam(self.online.parameters(), fused=True, **ADAM)
+        self.optimiser._accelerator_graph_capture_health_check = int  # it would wake a GPU, even in a CPU run
         self.rounds = 0  # since learning began
-        self.experience = 0.0  # their steps, of which a stuck environment's count for a quarter
+        self.experience = 0.0  # their steps, as the annealing counts them
+        self.average_offset = 0.0  # the one that goes with `average`
 
     def gamma(self) -> float:
         """Annealed. A wasted step costs only a share 1 − γ of the value, which the noise of early learning hides."""
         config = self.config
         growing = 1 - (1 - config.gamma) * config.gamma_steps / max(self.experience, 1)
-        return min(config.gamma, max(growing, 0.95))
+        return min(config.gamma, max(growing, FIRST_GAMMA))
 
-    def fractions(self, count: int, offsets: Any) -> Tensor:
-        """One from each of `count` equal slices of (0, 1). An offset of 0.5 is its slice's middle."""
-        return self.normaliser.tensor((np.arange(count) + offsets) / count)
+    def offset(self) -> float:
+        """Reward centring: a return is what the centre would earn for ever, plus unit × the network's output."""
+        return self.normaliser.centre / (1 - self.gamma() or 1)
 
     def draw_taus(self, count: int) -> Tensor:
-        """Stratified, which is steadier than any `count` random fractions."""
-        return self.fractions(count, self.rng.random(count))
+        """Stratified: one from each of `count` equal slices of (0, 1), which is steadier than any `count` of them."""
+        return self.normaliser.tensor((np.arange(count) + self.rng.random(count)) / count)
 
     def quantiles(self, network: Network, features: Tensor) -> Tensor:
         """Of every action, [batch, actions, K]."""
         return network(features.unsqueeze(1), ..., self.taus).mT
 
-    def scorer(self, network: Network, unit: float = 1) -> Callable:
-        """From features to each action's score under the risk measure, [batch, actions], times `unit`."""
+    @torch.no_grad()
+    def scorer(self, network: Network) -> Callable:
+        """From features to each action's score under the risk measure, [batch, actions], in the network's units."""
         name, _, eta = self.config.risk.partition(":")
         if name == "entropic":
             tolerance = min(float(eta) / self.normaliser.unit, 1000)  # past that it is neutral, and float32 fails
-            return lambda features: unit * entropic(self.quantiles(network, features), tolerance)
+            return lambda features: entropic(self.quantiles(network, features), tolerance)
         taus = DISTORTIONS[name](self.taus, float(eta)) if eta else self.taus
-        weights = network.f() * network.phi(taus).mean(0) * unit  # to average Z over τ, average φ
+        weights = network.f() * network.phi(taus).mean(0)  # to average Z over τ, average φ
         return lambda features: F.linear(features, weights)
 
     def policy(self, network: Network) -> Callable:
         """The greedy action in each episode, counted from 0, while the network stays as it is."""
         standardise = self.normaliser.standardiser()
-        score = self.scorer(network, self.normaliser.unit)
+        score = self.scorer(network)
 
         @torch.inference_mode()
         def act(episodes: list[Episode]) -> list[int]:
@@ -425,41 +398,41 @@ class Agent:
         return act
 
     @torch.no_grad()
-    def predict(self, obs: Any) -> tuple:
+    def predict(self, obs: Any) -> list[Tensor]:
         """What ships: the average network's scores and quantiles, in the environment's own units."""
         features = self.average.trunk(self.normaliser.standardiser()(obs))
-        unit = self.normaliser.unit
-        return self.scorer(self.average, unit)(features), unit * self.quantiles(self.average, features)
+        outputs = self.scorer(self.average)(features), self.quantiles(self.average, features)
+        return [self.average_offset + self.normaliser.unit * output for output in outputs]
 
     def rescale(self, targets: Tensor) -> Tensor:
-        """Moves the unit towards the targets' size. As in PopArt, the heads follow, so that no prediction changes."""
-        rate = max(0.01, 1 / self.rounds)
+        """Moves the centre and the unit towards the targets' mean and size. As in PopArt, the heads follow the unit."""
+        normaliser = self.normaliser
+        rate = max(RESCALE_RATE, 1 / self.rounds)
+        # Where episodes terminate, the 0 that follows the end is a better centre than the mean.
+        shift = rate * (targets.mean().item() if normaliser.endless else -self.offset() / normaliser.unit)
         size = targets.abs().mean().item() / RETURN_SCALE or 1  # unsquared, or a rare ruin would set it
-        growth = math.sqrt(1 - rate + rate * size**2)
-        self.normaliser.unit *= growth
+        growth = 1 - rate + rate * size
+        normaliser.centre += shift * normaliser.unit * (1 - self.gamma() or 1)
+        normaliser.unit *= growth
         for network in self.online, self.target, self.average:
             network.head.data /= growth
-        return targets / growth
-
-    def descend(self, loss: Tensor) -> None:
-        self.optimiser.zero_grad()
-        loss.backward()
-        self.optimiser.step()
+        return (targets - shift) / growth
 
     @torch.no_grad()
     def follow(self) -> None:
         """Polyak averaging, by a round's worth."""
-        updates = self.config.round_updates
-        slow = max(AVERAGE_RATE, 8 / (8 + self.rounds * updates))  # quick at first, to forget the start
-        for network, rate in (self.target, self.config.target_rate), (self.average, slow):
+        fast = 1 - (1 - self.config.target_rate) ** self.config.round_updates
+        slow = AVERAGING / (AVERAGING + self.rounds)
+        self.average_offset += slow * (self.offset() - self.average_offset)
+        for network, rate in (self.target, fast), (self.average, slow):
             for weight, online in zip(network.parameters(), self.online.parameters(), strict=True):
-                weight.lerp_(online, 1 - (1 - rate) ** updates)
+                weight.lerp_(online, rate)
 
 
 class Replay:
     """A ring of the latest transitions, with an array for each field of Steps."""
 
-    SAVED = "added obs action reward next_obs terminated ended strayed"
+    SAVED = "added obs action reward next_obs terminated ended non_greedy"
 
     def __init__(self, spaces: Spaces, size: int) -> None:
         self.size = size
@@ -467,7 +440,7 @@ class Replay:
         self.obs, self.next_obs = np.zeros((2, size, spaces.obs_size), spaces.obs_type)
         self.action = np.zeros(size, int)
         self.reward = np.zeros(size)
-        self.terminated, self.ended, self.strayed = np.zeros((3, size), bool)
+        self.terminated, self.ended, self.non_greedy = np.zeros((3, size), bool)
 
     def add(self, steps: Steps) -> None:
         rows = (self.added + np.arange(len(steps.obs))) % self.size
@@ -475,31 +448,23 @@ class Replay:
             getattr(self, name)[rows] = column
         self.added += len(rows)
 
-    def sample(self, agent: Agent, count: int, n: int) -> Batch:
+    def sample(self, config: Config, gamma: float, limits: tuple[float, float], rng: Generator) -> Batch:
         """n-step returns. Watkins's cut ends one before a non-greedy action, so they are the greedy policy's."""
-        gamma = agent.gamma()
-        ages = agent.rng.random(count) ** agent.config.recency * min(self.added, self.size)
+        count = config.round_updates * config.batch_size
+        ages = rng.random(count) ** config.recency * min(self.added, self.size)
         starts = self.added - 1 - ages.astype(int)
-        ahead = np.arange(n)
-        window = starts[:, None] + ahead * agent.config.num_envs  # [count, n]
-        following = window + agent.config.num_envs
+        ahead = np.arange(config.n_step)
+        window = starts[:, None] + ahead * config.num_envs  # [count, n]
+        following = window + config.num_envs
         window %= self.size
-        stops = self.ended[window] | self.strayed[following % self.size] | (following >= self.added)
+        stops = self.ended[window] | self.non_greedy[following % self.size] | (following >= self.added)
         stops[:, -1] = True
         last = stops.argmax(1)
-        rewards = self.reward[window] * gamma**ahead * (ahead <= last[:, None])
+        rewards = self.reward[window].clip(*limits) * gamma**ahead * (ahead <= last[:, None])
         first = window[:, 0]
         final = window[np.arange(count), last]
-        normaliser = agent.normaliser
-        standardise = normaliser.standardiser()
-        limit = normaliser.payouts[0] * max(10, n) or math.inf  # on a sum of n rewards
-        return Batch(
-            standardise(self.obs[first]),
-            self.action[first],
-            normaliser.tensor(rewards.sum(1).clip(-limit, limit) / normaliser.unit),
-            standardise(self.next_obs[final]),
-            normaliser.tensor(gamma ** (last + 1) * ~self.terminated[final]),  # a time limit is no ending
-        )
+        discount = gamma ** (last + 1) * ~self.terminated[final]  # a time limit is no ending: bootstrap past it
+        return Batch(self.obs[first], self.action[first], rewards.sum(1), self.next_obs[final], discount)
 
 
 def top_two(pair: ndarray, newcomer: ndarray) -> ndarray:
@@ -513,34 +478,57 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
     What only one round has ever shown may be an outlier, so ranges go by the runner-up among the rounds.
     """
 
-    SAVED = "mean var count highs lows payouts unit"
+    SAVED = "mean var count scale clip reach centre payouts unit endless"
 
-    def __init__(self, obs_size: int, config: Config) -> None:
+    def __init__(self, obs_size: int, device: str) -> None:
         super().__init__(epsilon=0, shape=obs_size)
-        self.config = config
-        self.tensor = partial(torch.as_tensor, dtype=torch.float32, device=config.device)
-        self.highs, self.lows = np.full((2, 2, obs_size), -np.inf)  # the lows are negated
-        self.payouts = np.zeros(2)
+        self.tensor = partial(torch.as_tensor, dtype=torch.float32, device=device)
+        self.scale = OBS_SCALE
+        self.clip = OUTLIER
+        self.reach = np.zeros((2, obs_size))  # of the observations, from their mean
+        self.centre = 0.0  # a typical reward
+        self.payouts = np.zeros(2)  # the rewards' reach from it
         self.unit = 1.0
+        self.endless = True  # until an episode terminates
 
     def observe(self, steps: Steps) -> None:
-        obs = steps.obs.astype(float)
-        self.highs = top_two(self.highs, obs.max(0))
-        self.lows = top_two(self.lows, -obs.min(0))
-        self.payouts = top_two(self.payouts, abs(steps.reward).max())
-        if np.isfinite(self.highs).all():
-            self.update(obs.clip(-self.lows[0], self.highs[0]))
+        if not self.count:
+            self.mean[:] = np.median(steps.obs, 0)
+            self.centre = float(np.median(steps.reward))
+        self.reach = top_two(self.reach, abs(steps.obs - self.mean).max(0))
+        reach = self.reach[0]
+        self.update(steps.obs.clip(self.mean - reach, self.mean + reach))
+        self.var = np.maximum(self.var, (reach / self.clip) ** 2)  # so that a rare but real value is not clipped
+        rewards = steps.reward
+        if steps.terminated.any():
+            self.endless = False
+            rewards = np.append(rewards, 0)  # an ending pays 0 ever after
+        self.payouts = top_two(self.payouts, abs(rewards - self.centre).max())
+
+    def reward_limits(self) -> tuple[float, float]:
+        reach = OUTLIER * self.payouts[0] or math.inf
+        return self.centre - reach, self.centre + reach
 
     def standardiser(self) -> Callable:
         mean = self.tensor(self.mean)
-        gain = self.tensor(self.config.obs_scale / np.sqrt(np.where(self.var, self.var, np.inf)))
-        limit = self.config.obs_scale * self.config.obs_clip
+        gain = self.tensor(self.scale / np.sqrt(np.where(self.var, self.var, np.inf)))
+        limit = self.scale * self.clip
         return lambda obs: (self.tensor(obs) - mean).mul_(gain).clamp_(-limit, limit)
+
+    def normalise(self, batch: Batch, offset: float) -> Batch:
+        standardise = self.standardiser()
+        return Batch(
+            standardise(batch.obs),
+            batch.action,
+            self.tensor((batch.reward - (1 - batch.discount) * offset) / self.unit),
+            standardise(batch.next_obs),
+            self.tensor(batch.discount),
+        )
 
 
 # ==== Part II: running it =============================================================================================
 
-FORMAT = 4  # of checkpoint.pt
+FORMAT = 5  # of checkpoint.pt
 OLD = "For format 1, which release 0.1.0 wrote, run docs/formats/upgrade.py on the folder."
 DEFAULT_RUN = "runs/default"
 FILES = "checkpoint.pt config.json episodes.csv curve.png evaluation.json policy.onnx policy-*.onnx"
@@ -647,25 +635,25 @@ class Run:
         self.config = config
         self.spaces = spaces
         self.agent = Agent(spaces, config)
-        self.actor = Actor(envs, self.agent)
+        self.actor = Actor(envs)
         self.replay = Replay(spaces, config.buffer_size)
         self.log: list = []  # a row of COLUMNS for each episode
         self.seconds = 0.0
         self.best: State = {}  # a snapshot from the end of the best stretch of training
-        self.stretch: list[float] = []  # the present one's returns
+        self.stretch: list[float] = []  # the present one's greedy returns
         self.tested_step = 0  # of the latest failed try at --stop-at
 
     def table(self, start: int = 0) -> ndarray:
         return np.rec.fromarrays(np.reshape(self.log[start:], (-1, 8)).T, names=COLUMNS)
 
     def finite(self) -> bool:
-        return math.isfinite(self.agent.online.head.data.sum())
+        return all(weight.data.sum().isfinite() for weight in self.agent.online.parameters())
 
     def snapshot(self) -> State:
         """The agent, and a few of its outputs, by which an exporter can tell that it has rebuilt this very network."""
-        obs = torch.tensor(self.replay.obs[:8])
-        probe = obs, *self.agent.predict(obs)
-        return dict(agent=pack(self.agent), config=vars(self.config), step=self.replay.added, probe=probe)
+        steps = self.replay.added
+        obs = torch.tensor(self.replay.obs[: steps : 1 + steps // 8])
+        return dict(agent=pack(self.agent), config=vars(self.config), step=steps, probe=[obs, *self.agent.predict(obs)])
 
     def evaluate(self, seed: int, count: int, seconds: float, steps: float) -> list[float]:
         """Greedy returns. It gives up after `seconds`, or on an episode of `steps`."""
@@ -711,7 +699,7 @@ class Run:
             if episode.ended or episode.total != state["total"] or not np.array_equal(episode.obs, state["obs"]):
                 say("This environment does not replay exactly from a seed, so the run goes on with fresh episodes.")
                 return self.drop_episodes()
-            self.actor.episodes.append(episode)
+            self.actor.episodes.append(unpack(episode, state))
 
     def save(self, out: Path) -> None:
         rest = dict(
@@ -771,22 +759,27 @@ def write_json(path: Path, values: State) -> None:
 
 
 def migrate(state: State) -> None:
-    """Format 2 or 3 as today's, with the same policies and transitions."""
+    """Formats 2 to 4 as today's, with the same policies and transitions."""
     config = state["config"]
-    replay = state["replay"]  # its ring was longer, and took a next observation from the environment's next row
-    stride, size, added = config["num_envs"], config["buffer_size"], replay["added"]
-    replay["next_obs"] = replay["obs"].roll(-stride, 0)
-    for step, obs in replay["last_obs"].items():
-        replay["next_obs"][step % (size + stride)] = torch.tensor(np.frombuffer(obs, np.float32))
-    rows = torch.arange(added)[-size:].roll(added) % (size + stride)
-    for name in Steps._fields:
-        replay[name] = replay[name][rows]
-    if keeper := state.get("keeper"):  # format 2 had other names
-        state["actor"] = state["explorer"]
+    replay = state["replay"]
+    replay["non_greedy"] = replay["strayed"]
+    if "last_obs" in replay:  # the ring was longer, and took a next observation from the environment's next row
+        stride, size, added = config["num_envs"], config["buffer_size"], replay["added"]
+        replay["next_obs"] = replay["obs"].roll(-stride, 0)
+        for step, obs in replay["last_obs"].items():
+            replay["next_obs"][step % (size + stride)] = torch.tensor(np.frombuffer(obs, np.float32))
+        rows = torch.arange(added)[-size:].roll(added) % (size + stride)
+        for name in Steps._fields:
+            replay[name] = replay[name][rows]
+    if keeper := state.get("keeper"):
         state["best"] = keeper["agent"] and keeper | {"config": config}
-        for agent in filter(None, [state["agent"], keeper["agent"]]):
+    for snapshot in filter(None, [state, state["best"]]):
+        agent, stored = snapshot["agent"], snapshot["config"]
+        if keeper:  # format 2 had other names
             agent["normaliser"] = agent["units"] | {"unit": agent["units"]["reward"]}
             agent["rounds"] = agent["updates"] // config["round_updates"]
+        agent["normaliser"] |= dict(scale=stored["obs_scale"], clip=stored["obs_clip"])
+    state["actor"] = {"timeouts": 0}  # or a trained policy would start out as if lost
 
 
 def load_checkpoint(path: Path) -> State:
@@ -796,21 +789,23 @@ def load_checkpoint(path: Path) -> State:
                 raise ValueError
         state = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format"]
-        if version in (2, 3):
+        if 1 < version < FORMAT:
             migrate(state)
     except Exception:  # damage shows as any of a dozen types
         raise UserError(f"{path} is missing, damaged or not ours. Restore a copy, or use --overwrite. {OLD}") from None
-    require(1 < version <= FORMAT, f"{path} has format {version}. Upgrade iqn.py if that is over 4. {OLD}")
+    require(1 < version <= FORMAT, f"{path} has format {version}. Upgrade iqn.py if that is over {FORMAT}. {OLD}")
     return state
 
 
-def draw_curve(log: ndarray, path: Path) -> None:
+def draw_curve(run: Run, path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and needed only here
 
-    size = 1 + len(log) // 50
-    groups = log[len(log) % size :].reshape(-1, size)
+    log = run.table()
+    greedy = log[log["epsilon"] == 0]
+    size = 1 + len(greedy) // 50
+    groups = greedy[len(greedy) % size :].reshape(-1, size)
     figure = Figure()
-    axes = figure.add_subplot(xlabel="steps", ylabel="return while exploring")
+    axes = figure.add_subplot(xlabel="steps", ylabel="return", title="The greedy episodes' mean, over all episodes")
     axes.plot(log["step"], log["return"], ".", color="0.85")
     axes.plot(groups["step"].mean(1), groups["return"].mean(1), ".-")
     with forgiven(), replacing(path) as file:
@@ -852,7 +847,7 @@ def open_run(out: Path, resume: bool, overwrite: bool, settings: State, stack: E
     state = load_checkpoint(out / "checkpoint.pt") if resume and files else {}
     require(not resume or not overwrite, "--resume is not allowed with --overwrite.")
     require(resume or overwrite or not files, f"{out} holds a run. Add --resume or --overwrite, or change --out.")
-    require(state or settings or not resume, "There is no checkpoint yet. Repeat the command that began the run.")
+    require(state or settings or not resume, f"{out} has no checkpoint yet. Repeat the command that began the run.")
     config = configure(settings, state.get("config", {}))
     envs = [stack.enter_context(make_env(config.env, config.env_kwargs)) for _ in range(config.num_envs)]
     spaces = measure_spaces(envs[0], config, 0 if state else config.buffer_size)
@@ -900,9 +895,11 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
                     run.seconds += time.monotonic() - began
 
                     for step, episode in run.actor.finished:
-                        facts = episode.total, len(episode.actions), run.actor.epsilon(), run.seconds
-                        log.append((len(log) + 1, before + step, *facts, *learned))
-                        run.stretch.append(episode.total)
+                        length = len(episode.actions)
+                        epsilon = episode.epsilons / length
+                        log.append((len(log) + 1, before + step, episode.total, length, epsilon, run.seconds, *learned))
+                        if not epsilon:
+                            run.stretch.append(episode.total)
                     if replay.added // 10_000 > before // 10_000:
                         if len(run.stretch) >= 20:
                             if not run.best or np.mean(run.stretch) >= np.mean(run.best["returns"]):
@@ -921,15 +918,15 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
             finally:
                 if replay.added > on_disk and run.finite():
                     run.save(out)
-                    say(f"Saved in {out}. --resume continues the run.")
-                    draw_curve(run.table(), out / "curve.png")
+                    say(f"Saved {replay.added:,} steps in {out}. --resume continues the run.")
+                    draw_curve(run, out / "curve.png")
         return Result(run.table(), conclude(run, out))
 
 
 def conclude(run: Run, out: Path) -> State:
     """Evaluates the policy, and says what the user should know of the run."""
     if not run.agent.experience:
-        say("warning: no update was made, so the policy is untrained. It needs more steps, or a reward.")
+        say("warning: no update was made, so the policy is untrained. It needs more steps, or rewards that differ.")
     if TIME_LIMIT in run.table()["length"]:
         say("Episodes were cut at the default time limit. --env-kwargs max_episode_steps=N sets another.")
     count = run.config.eval_episodes
@@ -952,15 +949,13 @@ def conclude(run: Run, out: Path) -> State:
 
 # ---- Settings and flags ----------------------------------------------------------------------------------------------
 
-FIXED = "seed env env_kwargs algo hidden cosines obs_scale gamma num_envs buffer_size"  # once a run has begun
+FIXED = "seed env env_kwargs algo hidden cosines gamma num_envs buffer_size"  # once a run has begun
 RANGES = {  # of the settings, and of the risk measures' numbers
-    "episodes steps lr_steps buffer_size batch_size obs_clip": (1, 1e30),
+    "episodes steps lr_steps buffer_size batch_size": (1, 1e15),
     "eval_episodes seed gamma_steps warmup_steps kappa mean_weight": (0, 2**32),
     "hidden cosines levels target_levels policy_levels n_step recency num_envs round_ticks round_updates": (1, 4096),
-    "tail_n_step": (0, 100),
     "gamma epsilon": (0, 1),
-    "lr adam_eps target_rate cvar": (1e-8, 1),
-    "obs_scale": (1e-3, 1e3),
+    "lr target_rate cvar": (1e-8, 1),
     "entropic": (1e-20, 1e20),
     "wang pow": (-100, 100),
     "cpw": (0.28, 10),  # below that it is not monotone
@@ -998,7 +993,7 @@ def configure(typed: State, stored: State) -> Config:
     if "episodes" in typed or "steps" in typed:  # a typed budget replaces the whole of the old one
         typed = {"episodes": None, "steps": None} | typed
     known = {name: stored[name] for name in stored if name in Config.__annotations__}
-    config = Config(**(DDQN_DEFAULTS if typed.get("algo") == "ddqn" else {}) | known | typed)
+    config = Config(**known | typed)
     require(config.algo in ("iqn", "ddqn"), "--algo must be iqn or ddqn.")
     if typed.get("risk", "neutral") != "neutral":
         require(config.algo == "iqn", "--risk needs --algo iqn: ddqn learns only the mean return.")
@@ -1036,12 +1031,12 @@ def parse_flags(argv: list[str] | None = None) -> State:
     """The flags, with only those settings that were typed: the rest come from defaults or from a checkpoint."""
     parser = argparse.ArgumentParser(usage="%(prog)s [flags]", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
-    add("--out", help="the run folder (default: runs/default)")
+    add("--out", help=f"the run folder (default: {DEFAULT_RUN})")
     add("--resume", action="store_true", help="continue the run in --out, with its stored settings")
     add("--overwrite", action="store_true", help="set the run in --out aside, and start anew")
     comments = dict(re.findall(r"(?m)^    (\w+): .*  # (.*)", Path(__file__).read_text("utf-8")))
     for name, default in vars(Config()).items():
-        options: State = dict(type=literal)
+        options: State = dict(type=str.strip if isinstance(default, str) else literal)
         if name == "env_kwargs":
             options = dict(type=key_value, nargs="+", action="extend")
         add("--" + name.replace("_", "-"), help=f"{comments.get(name, '')} (default: {default})", **options)

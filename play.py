@@ -237,7 +237,7 @@ class Score:
 
 def fly(score: Score, env: Any, episode: Episode) -> Iterator[Decision]:
     """Fills in `episode` and scores it. Yields each decision before it is carried out, and the last one twice."""
-    first_action = int(env.action_space.start)
+    first_action = env.action_space.start
     random.seed(episode.seed)  # for an environment that draws from these, and not from its np_random
     np.random.seed(random.getrandbits(32))
     obs, _ = env.reset(seed=episode.seed)
@@ -273,22 +273,24 @@ def plot_forecasts(score: Score, left: Any, right: Any) -> None:
     left.set_title(f"{policy.title()}\nSeed {episode.seed}: {episode.outcome}, return {episode.total:.4g}")
     left.legend()
     right.plot((0, 1), (0, 1), "--", color=GREY)
-    if score.counted and len(policy.levels) > 1:
+    if score.summary()["coverage"] is not None:
         right.plot(policy.levels, score.below / score.counted, ".-")
     right.set(xlabel="quantile fraction τ", ylabel="share of real returns below it", title=score.verdict())
 
 
 def plot_comparison(scores: list[Score], left: Any, right: Any) -> None:
-    """Each run's learning curve, from its log, and each policy's returns."""
+    """Each run's learning curve, from the greedy episodes in its log, and each policy's returns."""
     for score in scores:
         line = right.ecdf(score.returns)
         with suppress(OSError, ValueError):  # a lone policy has no log
             log = np.loadtxt(score.policy.path.with_name("episodes.csv"), delimiter=",", skiprows=1, ndmin=2)
-            groups = np.array_split(log, 30)
+            epsilons = log[:, 4]
+            groups = np.array_split(log[epsilons == epsilons.min()], 30)  # 0, but for a log of release 0.2.0
             _, steps, returns, *_ = np.transpose([group.mean(0) for group in groups if len(group)])
             left.plot(steps, returns, ".-", color=line.get_color())
-    left.set(xlabel="training steps", ylabel="return while exploring", title="Learning")
+    left.set(xlabel="training steps", ylabel="return of the greediest episodes", title="Learning")
     right.set(xlabel="return", ylabel="share of episodes below it", title="The policies, on the same seeds")
+    right.set_yscale("function", functions=(np.sqrt, np.square))  # so that the worst episodes get room
     right.legend(right.lines, [score.policy.source for score in scores])
 
 
@@ -364,14 +366,14 @@ class Painter:
         import pygame
 
         colour = ORANGE if action == decision.q.argmax() else BLUE
-        pixels = np.arange(self.LEFT, self.RIGHT + 1)
+        pixels = np.arange(self.LEFT, self.RIGHT)
         centres = self.x(decision.quantiles[action])
-        blur = max(2.0, float(centres.std()) / 4)
+        blur = max(2, centres.std() / 4)
         density = np.exp(-0.5 * ((pixels[:, None] - centres) / blur) ** 2).sum(1)  # a bell on each quantile
         outline = np.column_stack([pixels, floor - 0.85 * height * density / max(density.max(), 1)]).tolist()
         pygame.draw.polygon(self.panel, colour, [(self.LEFT, floor), *outline, (self.RIGHT, floor)])
         pygame.draw.aalines(self.panel, colour, False, outline)
-        mark = float(np.clip(self.x(decision.q[action]), self.LEFT, self.RIGHT))
+        mark = self.x(decision.q[action]).clip(self.LEFT, self.RIGHT)
         pygame.draw.line(self.panel, INK, (mark, floor), (mark, floor - 0.92 * height))
         self.write(self.names[action], colour, bottomleft=(14, floor - 18))
         self.write(f"{decision.q[action]:#.4g}", GREY, bottomleft=(14, floor))
@@ -386,7 +388,7 @@ class Painter:
             return self.panel
         if pixels.dtype.kind == "f" and pixels.max() <= 1:
             pixels = 255 * pixels
-        scene = pygame.surfarray.make_surface(np.swapaxes(pixels, 0, 1)[..., :3])
+        scene = pygame.surfarray.make_surface(pixels.swapaxes(0, 1)[..., :3])
         scene = pygame.transform.scale_by(scene, self.HEIGHT / scene.get_height())
         picture = pygame.Surface((scene.get_width() + self.WIDTH, self.HEIGHT))
         picture.blits([(scene, (0, 0)), (self.panel, (scene.get_width(), 0))])
@@ -398,10 +400,10 @@ class Painter:
         self.panel = pygame.Surface((self.WIDTH, self.HEIGHT))
         self.panel.fill(PAPER)
         self.draw_heading(episode)
-        shown = np.sort(np.argsort(-decision.q, kind="stable")[: self.ROWS])
+        shown = sorted(np.argsort(-decision.q, kind="stable")[: self.ROWS])
         self.draw_axis(decision.quantiles[shown], fresh=not episode.rewards)
         height = (self.BOTTOM - self.TOP) / len(shown)
-        for row, action in enumerate(shown, start=1):
+        for row, action in enumerate(shown, 1):
             self.draw_action(decision, action, self.TOP + row * height, height)
         return self.beside_scene()
 

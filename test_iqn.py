@@ -19,7 +19,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from types import SimpleNamespace
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -72,21 +71,6 @@ class Bandit(gym.Env):
         }[self.game]()
         obs = np.full(1, math.inf if self.unit == 0 else 1, np.float32)
         return obs, reward * self.unit, self.game not in ("endless", "unseeded"), False, {}
-
-
-class Spell(gym.Env):
-    """24 steps, and it shows only which one this is. In one episode in ten, each of them costs 1."""
-
-    observation_space, action_space = spaces.Discrete(25), spaces.Discrete(1)
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time, self.unlucky = 0, self.np_random.random() < 0.1
-        return 0, {}
-
-    def step(self, action):
-        self.time += 1
-        return self.time, -float(self.unlucky), self.time == 24, False, {}
 
 
 class Cue(gym.Env):
@@ -196,7 +180,6 @@ gym.register("Quirky-v0", Quirky)
 gym.register("Wrapped-v0", wrapped_lander)
 gym.register("Bandit-v0", Bandit)
 gym.register("Cue-v0", Cue)
-gym.register("Spell-v0", Spell)
 BANDIT, CUE, SHOP = "test_iqn:Bandit-v0", "test_iqn:Cue-v0", "bench.tasks:Shop-v0"
 
 
@@ -245,7 +228,7 @@ def contents(folder):
 def assert_same_run(one, other):
     a, b = checkpoint(one), checkpoint(other)
     torch.testing.assert_close(a["agent"]["optimiser"]["state"], b["agent"]["optimiser"]["state"], rtol=0, atol=0)
-    for part in "online", "target", "average", "normaliser":
+    for part in "online", "target", "average", "normaliser", "average_offset":
         torch.testing.assert_close(a["agent"][part], b["agent"][part], rtol=0, atol=0)
     assert log(one) == log(other) != []
 
@@ -282,7 +265,7 @@ def lander(tmp_path_factory):
 )
 def test_loss_by_hand(levels, kappa, expected):
     predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
-    assert iqn.quantile_huber_loss(predictions, targets, torch.tensor(levels), kappa).sum() == pytest.approx(expected)
+    assert iqn.quantile_huber_loss(predictions, targets, torch.tensor(levels), kappa) == pytest.approx(expected / 2)
 
 
 @pytest.mark.parametrize("kappa", [0, 0.3, 2])
@@ -293,27 +276,22 @@ def test_loss_against_a_plain_loop(kappa):
         delta = float(targets[j, row] - predictions[i, row])
         huber = delta**2 / 2 / kappa if abs(delta) < kappa else abs(delta) - kappa / 2
         total += abs(float(levels[i]) - (delta < 0)) * huber
-    assert iqn.quantile_huber_loss(predictions, targets, levels, kappa).sum() == pytest.approx(total / 35, rel=1e-5)
+    assert iqn.quantile_huber_loss(predictions, targets, levels, kappa) == pytest.approx(total / 105, rel=1e-5)
 
 
-def plain_agent(obs_size=1, **settings):
-    """Its normaliser changes nothing, and its discount is not annealed."""
-    return iqn.Agent(iqn.Spaces(obs_size, 2, 0), iqn.Config(obs_scale=1, obs_clip=1e30, gamma_steps=0, **settings))
-
-
-def test_the_total_loss_weighs_the_fractions_and_adds_the_means_error():
-    """Both slices weigh 1 / √(4 · ¼ · ¾). Their own losses are 14/15 and 16/15, and the means are 1 until the shift."""
-    agent, taus, weight = plain_agent(levels=2, mean_weight=0.5, kappa=0), torch.tensor([0.2, 0.7]), 0.75**-0.5
+def test_the_total_loss_adds_the_means_error():
+    """The two fractions' own losses are 14/15 and 16/15, and the means are both 1 until the shift."""
+    config, taus = iqn.Config(levels=2, mean_weight=0.5, kappa=0), torch.tensor([0.2, 0.7])
     predictions, targets = torch.tensor([[-1.0], [3.0]]), torch.tensor([[-3.0], [4.0], [2.0]])
-    assert iqn.total_loss(agent, predictions, targets, taus) == pytest.approx(2 * weight)
-    shifted = iqn.total_loss(agent, torch.zeros(2, 1), torch.full((1, 1), 3.0), taus)
-    assert shifted == pytest.approx(3 * 0.9 * weight + 0.5 * 2 * 9)
+    assert iqn.total_loss(predictions, targets, taus, config) == pytest.approx(2)
+    shifted = iqn.total_loss(torch.zeros(2, 1), torch.full((1, 1), 3.0), taus, config)
+    assert shifted == pytest.approx(3 * 0.9 + 0.5 * 2 * 9)
 
 
 def test_ddqn_weighs_both_sides_alike():
-    agent = plain_agent(algo="ddqn", mean_weight=0, kappa=1)
+    config, taus = iqn.Config(algo="ddqn", levels=2, mean_weight=0, kappa=1), torch.tensor([0.2, 0.7])
     for target in -3.0, 3.0:
-        assert iqn.total_loss(agent, torch.zeros(1, 1), torch.full((1, 1), target), torch.tensor([0.2])) == 2.5
+        assert iqn.total_loss(torch.zeros(1, 1), torch.full((1, 1), target), taus, config) == 2.5
 
 
 def test_network_is_the_papers_formula():
@@ -357,14 +335,14 @@ def test_the_entropic_measure_by_hand(tolerance, expected):
 
 def test_n_step_returns_across_termination_truncation_and_the_wrap():
     """Two environments, ten steps each, in a ring of 13. The first pays 1, 2, 3...; the second always pays 100."""
-    agent = plain_agent(num_envs=2, recency=1, gamma=0.5)
+    config = iqn.Config(num_envs=2, n_step=3, recency=1)
     replay = iqn.Replay(iqn.Spaces(1, 10, 0), 13)
     for t in range(10):
         obs, ends = np.array([[t], [-t]]), np.array([t == 8, t == 5])
         terminated = ends & [False, True]
         next_obs = np.where(ends[:, None], obs + 0.5, obs + [[1], [-1]])
-        strayed = np.array([False, t == 9])
-        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), next_obs, terminated, ends, strayed))
+        non_greedy = np.array([False, t == 9])
+        replay.add(iqn.Steps(obs, np.array([t, t]), np.array([t + 1, 100]), next_obs, terminated, ends, non_greedy))
     expected = {  # start: obs, rewards, next obs, discount
         8: (4, 5 + 3 + 1.75, 7, 0.125),
         12: (6, 7 + 4 + 2.25, 8.5, 0.125),  # over the wrap, and truncated, so it bootstraps from the last observation
@@ -376,10 +354,11 @@ def test_n_step_returns_across_termination_truncation_and_the_wrap():
         15: (-7, 150, -9, 0.25),  # cut before the non-greedy step
         19: (-9, 100, -10, 0.5),  # which itself counts
     }
-    obs, _, rewards, next_obs, discounts = map(np.asarray, replay.sample(agent, 500, 3))
+    obs, _, rewards, next_obs, discounts = replay.sample(config, 0.5, (0, 100), np.random.default_rng(0))
     drawn = set(zip(obs[:, 0], rewards, next_obs[:, 0], discounts, strict=True))
     assert len(drawn) == 13 and drawn >= set(expected.values())
     assert set(obs[:, 0]) == {-3, *range(4, 10), *range(-9, -3)}  # the 13 that are left
+    assert replay.sample(config, 0.5, (0, 20), np.random.default_rng(0)).reward.max() == 35  # clipped one by one
 
 
 def two_action_agent(**settings):
@@ -400,70 +379,84 @@ NEXT = iqn.Batch(None, None, torch.tensor([10.0]), torch.ones(1, 2), torch.tenso
     [("neutral", [10, 12]), ("cvar:0.5", [10.5, 10.5]), ("entropic:1", [10.5, 10.5]), ("entropic:1e15", [10, 12])],
 )
 def test_the_risk_measure_picks_the_targets_action(risk, expected):
-    agent = two_action_agent(risk=risk)
-    agent.draw_taus = lambda _: torch.tensor([0.25, 0.75])
-    assert iqn.make_targets(agent, NEXT)[:, 0].tolist() == expected
+    targets = iqn.make_targets(two_action_agent(risk=risk), NEXT, torch.tensor([0.25, 0.75]))
+    assert targets[:, 0].tolist() == expected
 
 
 def test_one_network_chooses_and_the_other_values():
-    agent = two_action_agent(target_levels=1)
+    agent = two_action_agent()
     agent.online.head.data[0, 0] = 50
-    assert iqn.make_targets(agent, NEXT).item() == 10.5
+    assert iqn.make_targets(agent, NEXT, torch.tensor([0.5])).item() == 10.5
 
 
 def test_the_learning_rate_falls_as_one_over_the_steps_to_a_fifth(tmp_path):
-    settings = dict(env=BANDIT, warmup_steps=0, lr=0.01, lr_steps=128, round_updates=3, tail_n_step=0)
+    settings = dict(env=BANDIT, warmup_steps=0, lr=0.01, lr_steps=128, round_updates=3)
     for steps, lr, updates in (128, 0.01, 3), (256, 0.005, 6), (2560, 0.002, 60):
         iqn.train(tmp_path, resume=True, steps=steps, **settings)
         optimiser = checkpoint(tmp_path)["agent"]["optimiser"]
         assert optimiser["param_groups"][0]["lr"] == pytest.approx(lr) and optimiser["state"][0]["step"] == updates
 
 
-def test_the_horizon_grows_slowly_while_stuck_and_the_export_names_it(tmp_path):
+def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
     agent = two_action_agent(gamma=0.99, gamma_steps=1000)
-    for agent.experience, expected in (10, 0.95), (500, 0.98), (5000, 0.99):
+    for agent.experience, expected in (10, iqn.FIRST_GAMMA), (500, 0.98), (5000, 0.99):
         assert agent.gamma() == pytest.approx(expected)
     assert (two_action_agent(gamma=0.5).gamma(), two_action_agent(gamma=1).gamma()) == (0.5, 1)
-    for game, horizon in ("gamble", 128), ("endless", 32):  # of 256, after half or an eighth of the steps
-        kwargs = {"game": game, "max_episode_steps": 5}
-        settings = dict(steps=256, warmup_steps=0, gamma=1 - 1 / 256, gamma_steps=512)
-        iqn.train(tmp_path / game, env=BANDIT, env_kwargs=kwargs, **settings)
-        assert play.Policy(export_onnx.export(tmp_path / game)).gamma == pytest.approx(1 - 1 / horizon)
+    iqn.train(tmp_path, env=BANDIT, steps=7000, gamma=0.999, gamma_steps=10_000)
+    horizon = checkpoint(tmp_path)["agent"]["experience"] / 10
+    assert 20 < horizon < 700 and play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / horizon)
 
 
-def test_only_a_stuck_environment_explores_boldly_and_that_fades(monkeypatch):
-    monkeypatch.setattr(iqn, "FIRST_EPSILON", 0)
-    env = SimpleNamespace(action_space=spaces.Discrete(1000))
-    actor = iqn.Actor([env, env], plain_agent(epsilon=0))
-    for actor.rewarded_steps, expected in (0, 1), (250, 0.75), (10**6, 0):
-        assert actor.epsilon() == expected
-    for episodes, total, terminated, stuck in [
-        (1, -200, False, True),
-        (1, 50, True, True),
-        (22, 50, True, False),  # 0.9 ** 22 is under a tenth
-        (1, 60, False, False),
-        (1, 40, False, True),
-    ]:
-        for _ in range(episodes):
-            actor.review(0, SimpleNamespace(total=total, terminated=terminated))
-        actions = np.array([actor.choose(0, -1) for _ in range(3000)])
-        held = (actions[1:] == actions[:-1]) & (actions[1:] != -1)
-        assert (held.sum() > 30) == (actions != -1).any() == stuck
-        assert actor.choose(1, -1) == -1
+@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.5, 3), (5, 0.035, 5)])
+def test_time_outs_raise_epsilon_and_slow_the_annealing(length, epsilon, counted, tmp_path, monkeypatch):
+    """The same five steps, which end on the time limit or by themselves. If lost, rounds 4 to 8 count 0.4 to 0.8."""
+    monkeypatch.setattr(iqn, "MEMORY", 5)
+    monkeypatch.setattr(iqn, "START_EPSILON", 0)
+    monkeypatch.setattr(iqn, "PATIENCE", 1280)
+    rows = iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": length, "max_episode_steps": 5}, steps=1024).log
+    assert rows["epsilon"][-32:].max() == pytest.approx(epsilon)
+    assert checkpoint(tmp_path)["agent"]["experience"] == pytest.approx(128 * counted)
 
 
-@pytest.mark.parametrize(("game", "limit", "stuck"), [("endless", 5, 16), ("endless", -1, 16), ("unseeded", 5, 0)])
-def test_an_environment_without_endings_is_stuck_unless_its_rewards_keep_changing(game, limit, stuck, tmp_path):
-    iqn.train(tmp_path, env=BANDIT, env_kwargs={"game": game, "max_episode_steps": limit}, steps=2500, eval_episodes=0)
-    assert np.count_nonzero(checkpoint(tmp_path)["actor"]["boldness"]) == stuck
+def test_an_exploring_episode_often_starts_at_random_and_a_greedy_one_never():
+    episode, rng = iqn.Episode(iqn.make_env("bench.tasks:Wide-v0", {}), 0), np.random.default_rng(0)
+    for episode.actions, epsilon, expected in ([], 0.01, 0.4), ([], 0, 0), ([3], 0.01, 0.01):
+        chosen = np.array([episode.explore(-1, epsilon, rng) for _ in range(4000)])
+        assert (chosen != -1).mean() == pytest.approx(expected, rel=0.3)
 
 
-def test_some_episodes_begin_with_one_random_action(tmp_path, monkeypatch):
-    monkeypatch.setattr(iqn, "FIRST_EPSILON", 0.5)
-    iqn.train(tmp_path, env="bench.tasks:Routes-v0", steps=13_000, epsilon=0)
-    replay = checkpoint(tmp_path)["replay"]
-    strayed, at_start = replay["strayed"][2000:13_000].numpy(), replay["obs"][2000:13_000, 0].numpy()
-    assert strayed[at_start].mean() == pytest.approx(0.25, abs=0.05) and not strayed[~at_start].any()
+def test_a_random_action_is_held_for_a_zipf_number_of_steps():
+    """Zipf's law with a power of 2 gives one step with chance 6 / π², and two with a quarter of that."""
+    episode, rng = iqn.Episode(iqn.make_env("bench.tasks:Wide-v0", {}), 0), np.random.default_rng(0)
+    for _ in range(30_000):
+        episode.actions.append(episode.explore(-1, 1, rng))
+    runs = np.array([len(list(run)) for _, run in itertools.groupby(episode.actions)])
+    assert [(runs == 1).mean(), (runs == 2).mean()] == pytest.approx([0.608, 0.152], abs=0.025)
+    episode.hold = 0
+    assert {episode.explore(-1, 0, rng) for _ in range(100)} == {-1}
+
+
+@pytest.mark.parametrize("num_envs", [1, 16])
+def test_the_logs_epsilon_is_each_episodes_own_and_some_are_wholly_greedy(num_envs, tmp_path):
+    """The coin is soon learned, so a greedy episode earns all 5. Every episode times out, which keeps ε up."""
+    settings = dict(env=QUIRKY, env_kwargs={"length": 0, "max_episode_steps": 5}, gamma=0.5)
+    rows = iqn.train(tmp_path, steps=8000, num_envs=num_envs, round_ticks=128 // num_envs, **settings).log
+    assert set(rows["epsilon"][:90]) == {1}  # before the first update
+    late = rows[-800:]
+    assert set(late["epsilon"].round(6)) == {0, (0.4 + 4 * 0.25) / 5, (0.4 + 4 * 0.375) / 5, 0.5}  # starts get 0.4
+    greedy = late["epsilon"] == 0
+    assert greedy.mean() == pytest.approx(0.25, abs=0.01) and set(late["return"][greedy]) == {5}
+    assert late["return"][late["epsilon"] > 0.45].mean() < 4.2
+
+
+def test_the_curve_follows_the_greedy_episodes(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    iqn.train(tmp_path, env=QUIRKY, env_kwargs={"length": 0, "max_episode_steps": 5}, gamma=0.5, steps=8000)
+    every, greedy = figures[0].axes[0].lines
+    assert set(greedy.get_ydata()[-20:]) == {5} and every.get_ydata()[-500:].mean() < 4.9
 
 
 def test_a_new_unit_changes_no_prediction():
@@ -479,8 +472,14 @@ def test_replay_favours_the_newest_quarter(recency, share):
     replay = iqn.Replay(iqn.Spaces(1, 2, 0), 1000)
     obs, zeros = np.arange(400)[:, None], np.zeros(400, bool)
     replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
-    drawn = replay.sample(plain_agent(recency=recency), 20_000, 1).obs.numpy()
+    drawn = replay.sample(iqn.Config(recency=recency, batch_size=2500), 1, (0, 0), np.random.default_rng(0)).obs
     assert (drawn >= 300).mean() == pytest.approx(share, abs=0.01)
+
+
+def test_a_replay_smaller_than_a_round_keeps_the_newest_steps():
+    replay, obs, zeros = iqn.Replay(iqn.Spaces(1, 2, 0), 3), np.arange(8)[:, None], np.zeros(8, bool)
+    replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
+    assert set(replay.sample(iqn.Config(), 1, (0, 0), np.random.default_rng(0)).obs[:, 0]) == {5, 6, 7}
 
 
 def test_each_slice_holds_one_random_fraction():
@@ -498,7 +497,10 @@ def test_a_skewed_distribution_is_recovered_with_its_tails():
 
 @pytest.mark.parametrize("algo", ["iqn", "ddqn"])
 def test_a_time_limit_is_no_ending(algo):
-    action, q, _ = learned(20_000, algo=algo, gamma=0.9, env_kwargs={"game": "endless", "max_episode_steps": 5})
+    """Each step pays 1 on average, for ever."""
+    random.seed(0)
+    np.random.seed(0)
+    action, q, _ = learned(20_000, algo=algo, gamma=0.9, env_kwargs={"game": "unseeded", "max_episode_steps": 5})
     assert q[action] == pytest.approx(10, abs=0.3)
 
 
@@ -518,13 +520,12 @@ def test_caution_works_across_steps(risk, route):
     assert learned(80_000, env="bench.tasks:Routes-v0", risk=risk)[0] == route
 
 
-@pytest.mark.parametrize(("tolerance", "choice"), [(6, 1), (0.5, 0)])
-def test_the_entropic_measure_holds_over_a_whole_episode(tolerance, choice):
+@pytest.mark.parametrize(("tolerance", "choice", "score"), [(6, 1, 33.45), (0.5, 0, 20)])
+def test_the_entropic_measure_holds_over_a_whole_episode(tolerance, choice, score):
     """At T = 6 a coin is worth -6 log((1 + exp(-2/3)) / 2) = 1.673 against the sure 1, and at T = 0.5 only 0.35."""
     graph = trained(60_000, env="bench.tasks:Bets-v0", gamma=1, risk=f"entropic:{tolerance}")
     actions, q, _ = graph(torch.arange(20.0)[:, None])
-    assert set(actions.tolist()) == {choice}
-    assert choice == 0 or q[0].max() == pytest.approx(20 * 1.673, rel=0.07)  # a small T reads the noisiest quantile
+    assert set(actions.tolist()) == {choice} and q[0].max() == pytest.approx(score, rel=0.07)
 
 
 def test_the_distribution_on_the_frozen_lake_is_true():
@@ -532,11 +533,28 @@ def test_the_distribution_on_the_frozen_lake_is_true():
     assert result["score"] > 0.73 and result["forecast_error"] < 0.25 and result["q_error"] < 0.05
 
 
-def test_the_lower_tail_holds_bad_luck_that_lasts():
-    """One episode in ten returns -24. Were each step's luck fresh, the lowest quantile would be about -6."""
-    settings = dict(env="test_iqn:Spell-v0", gamma=1, gamma_steps=0)
-    assert learned(30_000, **settings)[2][0, 0] < -18
-    assert learned(30_000, tail_n_step=0, **settings)[2][0, 0] > -15
+def test_the_distribution_is_true_on_a_task_that_never_ends():
+    """At a short horizon. The suite measures the default one, where the band comes out too narrow."""
+    result = scoring.measure({"env": SHOP, "gamma": 0.95, "steps": 80_000}, seed=0, forecast=True)
+    assert result["forecast_error"] < 0.4 and result["q_error"] < 0.03
+
+
+def test_a_constant_on_every_reward_of_an_endless_task_changes_only_the_values():
+    plain, raised = (trained(3000, env=SHOP, env_kwargs={"bonus": bonus}, gamma=0.95) for bonus in (0, 100))
+    stocks = torch.arange(25.0)[:, None]
+    assert torch.equal(plain(stocks)[0], raised(stocks)[0])
+    torch.testing.assert_close(raised(stocks)[2] - 100 / 0.05, plain(stocks)[2], rtol=0, atol=0.05)
+
+
+def test_a_rare_but_real_observation_keeps_its_size():
+    actions, _, _ = trained(80_000, env="bench.tasks:Offer-v0")(torch.tensor([[0], [55], [68], [82], [95]]))
+    assert actions.tolist() == [0, 0, 0, 1, 1]
+
+
+def test_faint_and_sparse_rewards_are_learned_like_any_others():
+    plain, faint = (trained(3000, env=env)(torch.eye(16))[2] for env in ("FrozenLake-v1", "bench.tasks:FaintLake-v0"))
+    assert plain.max() > 0.1
+    torch.testing.assert_close(1e6 * faint, plain, rtol=0, atol=0.01)
 
 
 def test_values_do_not_run_away(tmp_path):
@@ -580,11 +598,10 @@ def test_reward_units_do_not_matter(unit):
     np.testing.assert_allclose(scaled[2] / unit, plain[2], atol=1e-3)
 
 
-@pytest.mark.parametrize(("game", "steps"), [("silent", 3000), ("gamble", 300)])
-def test_a_run_that_made_no_update_says_so(game, steps, tmp_path, capsys):
+@pytest.mark.parametrize(("game", "steps"), [("silent", 3000), ("endless", 3000), ("gamble", 300)])
+def test_until_there_is_something_to_learn_it_acts_at_random_and_says_so(game, steps, tmp_path, capsys):
     rows = iqn.train(tmp_path, env=BANDIT, env_kwargs={"game": game, "max_episode_steps": 5}, steps=steps).log
-    assert "no update was made" in capsys.readouterr().out
-    assert (set(rows["epsilon"]) == {1}) == (game == "silent")  # it acts at random until a reward is seen
+    assert set(rows["epsilon"]) == {1} and "no update was made" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["float64", "tiny", "discrete", "tuple", "dict", "text"])
@@ -801,24 +818,6 @@ def test_the_recipes_for_seeds_and_for_calling_the_policy(recipes):
 WINDY = "--env-kwargs", "enable_wind=true", "--buffer-size", 3000, "--hidden", 32, "--eval-episodes", 2
 
 
-def test_a_replay_smaller_than_a_round_keeps_the_newest_steps():
-    replay, obs, zeros = iqn.Replay(iqn.Spaces(1, 2, 0), 3), np.arange(8)[:, None], np.zeros(8, bool)
-    replay.add(iqn.Steps(obs, zeros, zeros, obs, ~zeros, ~zeros, zeros))
-    assert set(replay.sample(plain_agent(), 100, 4).obs[:, 0].tolist()) == {5, 6, 7}
-
-
-def test_the_curve_shows_every_episode_and_their_mean(tmp_path, monkeypatch):
-    from matplotlib.figure import Figure
-
-    figures = []
-    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
-    rows = iqn.train(tmp_path, env=QUIRKY, steps=4000).log
-    dots, means = (line.get_ydata() for line in figures[0].axes[0].lines)
-    assert dots.tolist() == rows["return"].tolist()
-    assert means[:3].mean() == pytest.approx(2.5, abs=0.5) and np.median(means) > 4.5  # from guessing to knowing
-    assert means[-1] == pytest.approx(rows["return"][-17:].mean())  # 816 episodes make groups of 17
-
-
 def test_a_split_run_equals_a_straight_one(tmp_path):
     train(tmp_path / "straight", *WINDY, "--episodes", 40)
     train(tmp_path / "split", *WINDY, "--steps", 200)
@@ -900,7 +899,7 @@ def upgrade(run):
     return script("docs/formats/upgrade.py", run)
 
 
-@pytest.mark.parametrize("version", ["1", "2", "3", "4"])
+@pytest.mark.parametrize("version", ["1", "2", "3", "4", "5"])
 def test_a_released_run_exports_the_same_values_and_resumes(version, tmp_path):
     """Each folder is a short run on CartPole, and the policy that the same release exported from it."""
     run = shutil.copytree(ROOT / "docs" / "formats" / version, tmp_path / "run")
@@ -926,28 +925,41 @@ def test_a_released_run_exports_the_same_values_and_resumes(version, tmp_path):
     assert rows["return"][: len(before["log"])].tolist() == before["log"][:, 2].tolist()
 
 
-@pytest.mark.parametrize(("version", "actor"), [("2", "explorer"), ("3", "actor")])
-def test_formats_2_and_3_are_migrated_whole(version, actor, tmp_path, capsys):
+@pytest.mark.parametrize("version", ["2", "3", "4"])
+def test_formats_2_to_4_are_migrated_whole(version, tmp_path, capsys):
     run = shutil.copytree(ROOT / "docs" / "formats" / version, tmp_path / "run")
     old = checkpoint(run)
     train(run, "--resume", "--eval-episodes", 0)
     new = checkpoint(run)
     assert new["format"] == iqn.FORMAT and "fresh episodes" not in capsys.readouterr().out
-    assert new["rng"] == old["rng"] and new["actor"] == old[actor] and old["replay"]["last_obs"]
+    assert new["rng"] == old["rng"] and torch.equal(new["log"].nan_to_num(), old["log"].nan_to_num())
     added, size, stride = old["replay"]["added"], old["config"]["buffer_size"], old["config"]["num_envs"]
-    ring = old["replay"]
+    ring = old["replay"] | {"non_greedy": old["replay"]["strayed"]}
     for step in range(added)[-size:]:
-        row = {name: ring[name][step % (size + stride)] for name in iqn.Steps._fields if name != "next_obs"}
-        row["next_obs"] = ring["obs"][(step + stride) % (size + stride)]
-        if step in ring["last_obs"]:
-            row["next_obs"] = torch.tensor(np.frombuffer(ring["last_obs"][step], np.float32))
+        if version == "4":
+            row = {name: ring[name][step % size] for name in iqn.Steps._fields}
+        else:
+            row = {name: ring[name][step % (size + stride)] for name in iqn.Steps._fields if name != "next_obs"}
+            row["next_obs"] = ring["obs"][(step + stride) % (size + stride)]
+            if step in ring["last_obs"]:
+                row["next_obs"] = torch.tensor(np.frombuffer(ring["last_obs"][step], np.float32))
         assert all(torch.equal(new["replay"][name][step % size], value) for name, value in row.items())
-    best = [(new["best"]["agent"], old["keeper"]["agent"])] if version == "2" else []  # that of 3 is too short for one
+    best = [(new["best"]["agent"], old["keeper"]["agent"])] if version == "2" else []  # the others are too short
     for ours, theirs in (new["agent"], old["agent"]), *best:
         torch.testing.assert_close(ours["optimiser"]["state"], theirs["optimiser"]["state"], rtol=0, atol=0)
         for name in "online", "target", "average":
             torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=0)
     assert fly(export_onnx.export(run, best=bool(best)))["episodes"] == 10
+
+
+def test_an_old_best_snapshot_keeps_its_own_scale_and_clip():
+    state = checkpoint(ROOT / "docs" / "formats" / "4")
+    state["best"] = checkpoint(ROOT / "docs" / "formats" / "4")
+    state["best"]["config"] |= {"obs_scale": 2, "obs_clip": 3}
+    iqn.migrate(state)
+    for snapshot, limit in (state, 4.5), (state["best"], 6):
+        normaliser = iqn.unpack(iqn.Normaliser(4, "cpu"), snapshot["agent"]["normaliser"])
+        assert normaliser.standardiser()(np.full(4, 1e9)).tolist() == [limit] * 4
 
 
 @pytest.mark.parametrize(("ring", "added"), [(200_000, 256), (200, 1024)])
@@ -964,8 +976,9 @@ def test_format_1_is_migrated_whole(ring, added, tmp_path):
     assert upgrade(tmp_path).returncode == 0
     train(tmp_path, "--resume", "--steps", added, "--eval-episodes", 0)
     new = checkpoint(tmp_path)
+    config = iqn.Config(**new["config"] | {"round_updates": 1, "batch_size": 20_000})
     replay = iqn.unpack(iqn.Replay(iqn.Spaces(*new["spaces"]), ring), new["replay"])
-    drawn = map(np.asarray, replay.sample(plain_agent(4, gamma=1), 20_000, 1))
+    drawn = replay.sample(config, 1, (-9, 9), np.random.default_rng(0))
     obs, action, reward, next_obs, terminated, _ = (column.numpy() for column in columns)
     ours, theirs = (
         np.unique(np.column_stack([x, a, r, then * goes_on[:, None], goes_on]), axis=0)
@@ -1187,8 +1200,7 @@ def test_help_explains_every_flag_and_shows_the_everyday_ones_first(capsys):
         ("--seed -1", "seed"),
         ("--hidden 1e9", "hidden"),
         ("--buffer-size 0", "buffer_size"),
-        ("--obs-clip 0.5", "obs_clip"),
-        ("--obs-scale 1e9", "obs_scale"),
+        ("--steps 1e20", "steps must be"),
         ("--batch-size 65536 --round-updates 1024", "GB"),
         ("--risk cvar:2", "cvar must be from"),
         ("--risk wang:nan", "wang must be from"),
@@ -1245,9 +1257,17 @@ def test_nan_from_the_environment_stops_the_run(kwargs, tmp_path):
 
 def test_a_nan_loss_keeps_the_last_checkpoint(run, monkeypatch):
     before = contents(run)
-    monkeypatch.setattr(iqn, "quantile_huber_loss", lambda predictions, *_: predictions.sum(1) * math.nan)
+    monkeypatch.setattr(iqn, "quantile_huber_loss", lambda predictions, *_: predictions.sum() * math.nan)
     with pytest.raises(iqn.UserError, match="loss became NaN"):
         train(run, "--resume", "--steps", 2000)
+    assert contents(run) == before
+
+
+def test_a_nan_in_any_layer_keeps_the_last_checkpoint(run, monkeypatch):
+    before = contents(run)
+    monkeypatch.setattr(iqn.Agent, "follow", lambda agent: agent.online.trunk[0].bias.data.fill_(math.nan))
+    with pytest.raises(iqn.UserError, match="loss became NaN"):
+        train(run, "--resume", "--steps", 1600)
     assert contents(run) == before
 
 
@@ -1339,7 +1359,7 @@ def test_onnx_agrees_with_pytorch_at_any_batch_size(lander):
     with torch.no_grad():
         features = agent.average.trunk(agent.normaliser.standardiser()(obs))
         each = torch.stack([agent.average(features, torch.full((256,), a), taus) for a in range(4)])
-        expected = each.permute(2, 0, 1).sort().values.numpy() * agent.normaliser.unit
+        expected = each.permute(2, 0, 1).sort().values.numpy() * agent.normaliser.unit + agent.average_offset
     session = onnxruntime.InferenceSession(lander / "policy.onnx")
     for size in 1, 7, 256:
         action, q, quantiles = session.run(["action", "q", "quantiles"], {"obs": obs[:size].numpy()})
@@ -1381,9 +1401,15 @@ def test_a_run_from_an_edited_network_exports_only_beside_that_copy(edit, tmp_pa
     assert script(shutil.copy(ROOT / "export_onnx.py", tmp_path), tmp_path).returncode == 0
 
 
+def test_the_probe_is_spread_over_the_replay(tmp_path):
+    """Every episode on the lake starts in the same corner."""
+    iqn.train(tmp_path, env="FrozenLake-v1", steps=1000, eval_episodes=0)
+    assert len(checkpoint(tmp_path)["probe"][0].unique(dim=0)) > 1
+
+
 def test_a_dueling_head_takes_one_edit(tmp_path, monkeypatch):
     monkeypatch.setattr(iqn.Network, "f", lambda self: self.head + 3 * self.head.mean(0))
-    iqn.train(tmp_path, env=BANDIT, steps=8000, epsilon=1)
+    iqn.train(tmp_path, env=BANDIT, steps=8000, warmup_steps=4000, epsilon=1)
     decision = play.Policy(export_onnx.export(tmp_path)).decide(np.ones(1, "f"))
     np.testing.assert_allclose(decision.quantiles[:, [4, 27]], [[1, 1], [-2, 6]], atol=0.6)
 

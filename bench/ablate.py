@@ -5,13 +5,18 @@ from typing import Any
 from bench.jobs import print_table
 from bench.suite import TASKS, each, run_tasks
 
-SEEDS = 2
+SEEDS = 1
 REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that remove it, and the tasks that it is for
-    "The mean's error": ({"mean_weight": 0}, ["Rare ruin"]),
-    "The lower tail's update": ({"tail_n_step": 0}, ["Lander, wind"]),
-    "The annealed discount": ({"gamma_steps": 0}, ["DoorKey-5x5"]),
-    "Exploring when stuck": ({"STUCK_EPSILON": 0}, ["Taxi-v4"]),
-    "The slow target (0.2 for 0.06)": ({"target_rate": 0.2}, ["MountainCar-v0"]),
+    "The mean's error": ({"mean_weight": 0}, ["Rare ruin", "Pond"]),
+    "n-step targets": ({"n_step": 1}, ["Lander", "MountainCar-v0"]),
+    "The lower tail's update": ({"tail_n_step": 0}, ["Lander", "Lander, wind"]),
+    "The annealed discount": ({"gamma_steps": 0}, ["DoorKey-5x5", "Taxi, rain"]),
+    "The higher ε on time-outs": ({"LOST_EPSILON": 0}, ["Taxi-v4", "MountainCar-v0"]),
+    "Held actions": ({"MAX_HOLD": 0}, ["MountainCar-v0", "Pond"]),
+    "Replay's recency": ({"recency": 1}, ["Lander", "Acrobot-v1"]),
+    "The falling learning rate": ({"LR_FLOOR": 1}, ["Lander", "Shop"]),
+    "The averaged weights": ({"AVERAGING": 1e9}, ["Lander", "Blackjack-v1"]),
+    "Clipping outliers": ({"OUTLIER": 1e30}, ["Lander, a reward of 1e6", "Lander, an observation of 1e6"]),
 }
 
 
@@ -27,6 +32,10 @@ def main() -> None:
     for name, task in pairs:
         sides = whole[task], done[f"{name}: {task}"]
         cells = [each(runs, "score", ".4g") for runs in sides]
+        if TASKS[task].forecast:
+            cells = [
+                f"{cell}; error {each(runs, 'forecast_error', '.2f')}" for cell, runs in zip(cells, sides, strict=True)
+            ]
         cost = TASKS[task].log_regret(sides[1]) - TASKS[task].log_regret(sides[0])
         rows.append([name, task, *cells, f"{cost:+.1f}"])
     print_table(["Removed", "Task", "With it", "Without", "Log regret"], rows)

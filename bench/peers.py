@@ -28,7 +28,10 @@ class Trunk(BaseFeaturesExtractor):
 
 
 def control(make_referee: Callable[[], Referee], seed: int) -> Result:
-    """Stable-Baselines3's DQN, with each of our defaults that it has an option or a wrapper for."""
+    """Stable-Baselines3's DQN, with each of our defaults that it has an option or a wrapper for.
+
+    It has no ladder and cannot hold an action, so it has a plain ε.
+    """
     referee = make_referee()
     ours = iqn.Config()
     budget = 250_000
@@ -36,14 +39,14 @@ def control(make_referee: Callable[[], Referee], seed: int) -> Result:
     tenth = partial(gym.wrappers.TransformReward, func=lambda reward: float(reward) / 10)
     model = DQN(
         "MlpPolicy", make_vec_env(ENV, ours.num_envs, seed, wrapper_class=tenth), seed=seed, device="cpu",
-        learning_rate=lambda left: ours.lr * np.clip(ours.lr_steps / (1 + (1 - left) * budget), 0.2, 1),
+        learning_rate=lambda left: ours.lr * np.clip(ours.lr_steps / (1 + (1 - left) * budget), iqn.LR_FLOOR, 1),
         batch_size=ours.batch_size, buffer_size=ours.buffer_size, learning_starts=ours.warmup_steps, gamma=ours.gamma,
         n_steps=ours.n_step, train_freq=ours.round_ticks, gradient_steps=ours.round_updates,
         target_update_interval=ours.num_envs * ours.round_ticks, tau=1 - (1 - ours.target_rate) ** ours.round_updates,
-        exploration_fraction=iqn.EPSILON_STEPS / budget, exploration_final_eps=ours.epsilon,
+        exploration_fraction=1000 / budget, exploration_final_eps=ours.epsilon,
         policy_kwargs=dict(
             net_arch=[], features_extractor_class=Trunk, features_extractor_kwargs=dict(hidden=ours.hidden),
-            optimizer_kwargs=dict(betas=(0.93, 0.99), eps=ours.adam_eps, fused=True),
+            optimizer_kwargs=iqn.ADAM | dict(fused=True),
         ),
     )  # fmt: skip
 

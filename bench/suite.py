@@ -33,7 +33,7 @@ class Task(NamedTuple):
 
 LANDER = {"episodes": 1000}
 PAPER = dict(mean_weight=0, kappa=1, n_step=1, gamma=0.99, gamma_steps=0, recency=1, levels=8, target_levels=8)
-PAPER |= dict(tail_n_step=0, lr=0.001, lr_steps=10**9)
+PAPER |= dict(lr=0.001, lr_steps=10**9)
 FREAK = LANDER | {"env": "bench.tasks:Freak-v0"}
 TASKS = {
     "Lander": Task(LANDER, 292, 3, 10, 500, LANDER_SEED),
@@ -86,9 +86,8 @@ def report(results: dict[str, list[Result]]) -> None:
     regrets = {name: TASKS[name].log_regret(runs) for name, runs in results.items() if name in TASKS}
     rows = []
     for name, runs in results.items():
-        form = ".4g" if abs(runs[0]["score"]) < 9000 else ".0f"
         known = [f"{TASKS[name].best:g}", f"{regrets[name]:.1f}"] if name in TASKS else ["", ""]
-        rows.append([name, each(runs, "score", form), mean(runs, "score", form), *known])
+        rows.append([name, each(runs, "score"), mean(runs, "score"), *known])
     print_table(["Task", "Each seed", "Mean", "Best", "Log regret"], rows)
     print(f"\nMean log regret: {np.mean(list(regrets.values())):.2f}")
     rows = [

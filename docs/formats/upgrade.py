@@ -73,7 +73,6 @@ def upgrade(old: State) -> State:
         "spaces": old["spaces"],
         "agent": upgrade_agent(old["agent"], config, replay),
         "replay": replay,
-        "explorer": {"rewarded_steps": replay["added"]},
         "keeper": {"agent": {}},
         "envs": old["flights"],
         "rng": old["rng"],
