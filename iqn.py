@@ -479,6 +479,7 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
     """
 
     SAVED = "mean var count scale clip reach centre payouts unit endless"
+    endless = True  # until an episode terminates
 
     def __init__(self, obs_size: int, device: str) -> None:
         super().__init__(epsilon=0, shape=obs_size)
@@ -489,7 +490,6 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
         self.centre = 0.0  # a typical reward
         self.payouts = np.zeros(2)  # the rewards' reach from it
         self.unit = 1.0
-        self.endless = True  # until an episode terminates
 
     def observe(self, steps: Steps) -> None:
         if not self.count:

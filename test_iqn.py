@@ -18,6 +18,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stdout
+from operator import attrgetter
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -651,7 +652,8 @@ def test_the_default_budget_is_in_steps():
 
 def test_every_ablation_changes_a_setting_or_a_constant():
     for changes, _ in ablate.REMOVALS.values():
-        assert all(getattr(iqn if name.isupper() else iqn.Config(), name) != value for name, value in changes.items())
+        for name, value in changes.items():
+            assert attrgetter(name)(iqn if name[0].isupper() else iqn.Config()) != value
 
 
 # ---- The latest policy, and the best ---------------------------------------------------------------------------------

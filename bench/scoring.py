@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -65,9 +66,11 @@ def score(decide: Decide, config: iqn.Config, gamma: float, episodes: int, forec
 
 
 def measure(settings: dict[str, Any], seed: int, episodes: int = 200, forecast: bool = False) -> Result:
-    """A setting in capitals is one of iqn.py's constants, and stays set in this process."""
-    vars(iqn).update({name: value for name, value in settings.items() if name.isupper()})
-    flags = {name: value for name, value in settings.items() if not name.isupper()}
+    """A setting that begins with a capital replaces that name in iqn.py, for as long as this process lasts."""
+    flags = dict(settings)
+    for name in settings:
+        if name[0].isupper():
+            mock.patch(f"iqn.{name}", flags.pop(name)).start()
     with tempfile.TemporaryDirectory() as out:
         iqn.train(out, seed=seed, eval_episodes=0, **flags)
         state = iqn.load_checkpoint(Path(out, "checkpoint.pt"))
