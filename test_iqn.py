@@ -390,9 +390,9 @@ def test_one_network_chooses_and_the_other_values():
     assert iqn.make_targets(agent, NEXT, torch.tensor([0.5])).item() == 10.5
 
 
-def test_the_learning_rate_falls_as_one_over_the_steps_to_a_fifth(tmp_path):
+def test_the_learning_rate_falls_as_one_over_the_steps_to_a_quarter(tmp_path):
     settings = dict(env=BANDIT, warmup_steps=0, lr=0.01, lr_steps=128, round_updates=3)
-    for steps, lr, updates in (128, 0.01, 3), (256, 0.005, 6), (2560, 0.002, 60):
+    for steps, lr, updates in (128, 0.01, 3), (256, 0.005, 6), (2560, 0.0025, 60):
         iqn.train(tmp_path, resume=True, steps=steps, **settings)
         optimiser = checkpoint(tmp_path)["agent"]["optimiser"]
         assert optimiser["param_groups"][0]["lr"] == pytest.approx(lr) and optimiser["state"][0]["step"] == updates
@@ -408,7 +408,7 @@ def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
     assert 20 < horizon < 700 and play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / horizon)
 
 
-@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.5, 3), (5, 0.035, 5)])
+@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.5, 3), (5, 0.03, 5)])
 def test_time_outs_raise_epsilon_and_slow_the_annealing(length, epsilon, counted, tmp_path, monkeypatch):
     """The same five steps, which end on the time limit or by themselves. If lost, rounds 4 to 8 count 0.4 to 0.8."""
     monkeypatch.setattr(iqn, "MEMORY", 5)
