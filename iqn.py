@@ -70,7 +70,7 @@ class Config:
 
     gamma_steps: int = 50_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 5  # real rewards in a target, before it bootstraps
-    kappa: float = 0.07  # where the Huber loss turns linear, in the network's units
+    kappa: float = 0.05  # where the Huber loss turns linear, in the network's units
     mean_weight: float = 0.08  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 50_000  # steps until the learning rate begins to fall
@@ -99,7 +99,8 @@ OBS_SCALE = 0.45  # an observation's standard deviation inside the network
 RETURN_SCALE = 2.0  # and a centred return's mean size
 RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
 AVERAGING = 16  # the policy that ships averages the weights over about the last sixteenth of the run
-OUTLIER = 30.0  # deviations of an observation, or ranges of a reward
+OUTLIER = 10.0  # deviations of an observation, or ranges of a reward
+MAX_REACH = 30  # deviations; a rare but real observation that lies farther out widens them
 
 
 class Spaces(NamedTuple):
@@ -410,8 +411,9 @@ class Agent:
         rate = max(RESCALE_RATE, 1 / self.rounds)
         # Where episodes terminate, the 0 that follows the end is a better centre than the mean.
         shift = rate * (targets.mean().item() if normaliser.endless else -self.offset() / normaliser.unit)
-        size = targets.abs().mean().item() / RETURN_SCALE or 1  # unsquared, or a rare ruin would set it
-        growth = 1 - rate + rate * size
+        # The size is unsquared, or a rare ruin would set it. A first sample may hold no reward at all.
+        size = targets.abs().mean().item() or normaliser.payouts.item(1) / normaliser.unit
+        growth = 1 - rate + rate * size / RETURN_SCALE
         normaliser.centre += shift * normaliser.unit * (1 - self.gamma() or 1)
         normaliser.unit *= growth
         for network in self.online, self.target, self.average:
@@ -498,7 +500,7 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
         self.reach = top_two(self.reach, abs(steps.obs - self.mean).max(0))
         reach = self.reach[0]
         self.update(steps.obs.clip(self.mean - reach, self.mean + reach))
-        self.var = np.maximum(self.var, (reach / self.clip) ** 2)  # so that a rare but real value is not clipped
+        self.var = np.maximum(self.var, (reach / MAX_REACH) ** 2)
         rewards = steps.reward
         if steps.terminated.any():
             self.endless = False
@@ -512,7 +514,7 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
     def standardiser(self) -> Callable:
         mean = self.tensor(self.mean)
         gain = self.tensor(self.scale / np.sqrt(np.where(self.var, self.var, np.inf)))
-        limit = self.scale * self.clip
+        limit = (gain * self.tensor(self.reach[0])).clamp(self.scale * self.clip)  # what is real is never clipped
         return lambda obs: (self.tensor(obs) - mean).mul_(gain).clamp_(-limit, limit)
 
     def normalise(self, batch: Batch, offset: float) -> Batch:

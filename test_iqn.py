@@ -444,7 +444,7 @@ def test_the_logs_epsilon_is_each_episodes_own_and_some_are_wholly_greedy(num_en
     rows = iqn.train(tmp_path, steps=8000, num_envs=num_envs, round_ticks=128 // num_envs, **settings).log
     assert set(rows["epsilon"][:90]) == {1}  # before the first update
     late = rows[-800:]
-    assert set(late["epsilon"].round(6)) == {0, (0.4 + 4 * 0.25) / 5, (0.4 + 4 * 0.375) / 5, 0.5}  # starts get 0.4
+    assert set(late["epsilon"].round(6)) == {0, 0.28, 0.38, 0.5}  # a start of 0.4, and four steps of ¼ or ⅜
     greedy = late["epsilon"] == 0
     assert greedy.mean() == pytest.approx(0.25, abs=0.01) and set(late["return"][greedy]) == {5}
     assert late["return"][late["epsilon"] > 0.45].mean() < 4.2
@@ -592,11 +592,12 @@ def test_a_freak_value_or_a_feature_that_hardly_moved_does_no_harm(quirk):
     np.testing.assert_allclose(q, np.eye(2), atol=0.3)
 
 
-@pytest.mark.parametrize("unit", [1000, 0.001])
+@pytest.mark.parametrize("unit", [2**10, 2**-10])
 def test_reward_units_do_not_matter(unit):
+    """Powers of two round alike, so there is no error for training to amplify."""
     plain, scaled = learned(3000), learned(3000, env_kwargs={"unit": unit})
     assert plain[0] == scaled[0]
-    np.testing.assert_allclose(scaled[2] / unit, plain[2], atol=1e-3)
+    np.testing.assert_array_equal(scaled[2] / unit, plain[2])
 
 
 @pytest.mark.parametrize(("game", "steps"), [("silent", 3000), ("endless", 3000), ("gamble", 300)])
