@@ -351,8 +351,9 @@ class Agent:
             self.online = Network(spaces, config).to(config.device)
         self.target = deepcopy(self.online)
         self.average = deepcopy(self.online)
-        self.optimiser: Any = torch.optim.Adam(self.online.parameters(), fused=True, **ADAM)
-        self.optimiser._accelerator_graph_capture_health_check = int  # it would wake a GPU, even in a CPU run
+        self.optimiser = torch.optim.Adam(self.online.parameters(), fused=True, **ADAM)
+        # This check would wake a GPU, even in a CPU run.
+        self.optimiser._accelerator_graph_capture_health_check = int  # type: ignore[method-assign, assignment]
         self.rounds = 0  # since learning began
         self.experience = 0.0  # their steps, as the annealing counts them
         self.average_offset = 0.0  # the one that goes with `average`
