@@ -70,17 +70,17 @@ class Config:
 
     gamma_steps: int = 50_000  # steps over which the discount is annealed to --gamma, if no episode times out
     n_step: int = 5  # real rewards in a target, before it bootstraps
-    kappa: float = 0.03  # where the Huber loss turns linear, in the network's units
-    mean_weight: float = 0.12  # weight of the mean's squared error in the loss
+    kappa: float = 0.05  # where the Huber loss turns linear, in the network's units
+    mean_weight: float = 0.08  # weight of the mean's squared error in the loss
     lr: float = 6e-3  # Adam's learning rate at first
     lr_steps: int = 50_000  # steps until the learning rate begins to fall
     target_rate: float = 0.06  # how far an update moves the target network to the online one
-    epsilon: float = 0.02  # the least chance of a random action, on the ladder's top rung
+    epsilon: float = 0.03  # the least chance of a random action, on the ladder's top rung
 
     num_envs: int = 16  # environments, stepped in turn
     round_ticks: int = 8  # steps of each environment in a round
     round_updates: int = 8  # updates in a round
-    batch_size: int = 64  # transitions in an update
+    batch_size: int = 96  # transitions in an update
     buffer_size: int = 200_000  # transitions kept for replay
     recency: float = 2.5  # replay draws ages as uniform ** recency: 1 is even, and more favours the new
     warmup_steps: int = 500  # steps before the first update
@@ -96,7 +96,7 @@ MEMORY = 7000  # greedy steps, over which time-outs are counted
 LOST_EPSILON = 0.5  # ε while every greedy episode times out
 PATIENCE = 400_000  # steps; the annealing waits for a lost policy, but less and less, and by then not at all
 OBS_SCALE = 0.45  # an observation's standard deviation inside the network
-RETURN_SCALE = 1.2  # and a centred return's mean size
+RETURN_SCALE = 2.0  # and a centred return's mean size
 RESCALE_RATE = 0.01  # how far a round moves the centre and the unit to the targets' mean and size
 AVERAGING = 16  # the policy that ships averages the weights over about the last sixteenth of the run
 OUTLIER = 10.0  # deviations of an observation, or ranges of a reward

@@ -408,7 +408,7 @@ def test_the_discount_is_annealed_and_the_export_names_it(tmp_path):
     assert 20 < horizon < 700 and play.Policy(export_onnx.export(tmp_path)).gamma == pytest.approx(1 - 1 / horizon)
 
 
-@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.5, 3), (5, 0.02, 5)])
+@pytest.mark.parametrize(("length", "epsilon", "counted"), [(0, 0.5, 3), (5, 0.03, 5)])
 def test_time_outs_raise_epsilon_and_slow_the_annealing(length, epsilon, counted, tmp_path, monkeypatch):
     """The same five steps, which end on the time limit or by themselves. If lost, rounds 4 to 8 count 0.4 to 0.8."""
     monkeypatch.setattr(iqn, "MEMORY", 5)

@@ -12,7 +12,7 @@ from typing import Any
 
 RESULTS = Path("bench/results")
 FIRST_SEED = 700  # of the results; tuning uses seeds from 10,000 up
-LANDER_SEED = 810  # the same, for the calm lander
+LANDER_SEED = 800  # the same, for the calm lander
 Result = dict[str, Any]
 Job = Callable[[], Result]
 
