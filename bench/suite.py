@@ -36,7 +36,7 @@ PAPER = dict(mean_weight=0, kappa=1, n_step=1, gamma=0.99, gamma_steps=0, recenc
 PAPER |= dict(lr=0.001, lr_steps=10**9)
 FREAK = LANDER | {"env": "bench.tasks:Freak-v0"}
 TASKS = {
-    "Lander": Task(LANDER, 292, 3, 10, 500, LANDER_SEED),
+    "Lander": Task(LANDER, 292, 3, 30, 500, LANDER_SEED),
     "Lander, wind": Task(LANDER | {"env_kwargs": {"enable_wind": True}}, 260, 10, episodes=300),
     "Lander, a reward of 1e6": Task(FREAK | {"env_kwargs": {"what": "reward"}}, 292, 3),
     "Lander, an observation of 1e6": Task(FREAK | {"env_kwargs": {"what": "obs"}}, 292, 3),
@@ -121,7 +121,7 @@ def draw(results: dict[str, list[Result]]) -> None:
 def main() -> None:
     every = TASKS | EXTRAS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10, help="at most this many for a task")
+    parser.add_argument("--seeds", type=int, default=30, help="at most this many for a task")
     parser.add_argument("--tasks", nargs="+", choices=every, default=every, metavar="NAME")
     args = parser.parse_args()
     results = run_tasks("suite", {name: every[name] for name in args.tasks}, args.seeds)
