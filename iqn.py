@@ -311,7 +311,7 @@ class Actor:
                 if episode.ended:
                     if not episode.rung:  # a random action may cause a time-out, and must not call for more of them
                         weight = min(1, len(episode.actions) / MEMORY)
-                        self.timeouts += weight * (1 - episode.terminated - self.timeouts)
+                        self.timeouts += weight * ((not episode.terminated) - self.timeouts)
                     self.finished.append((len(rows), episode))
                     self.episodes[i] = self.begin(episode.env, rng)
         return Steps(*map(np.array, zip(*rows, strict=True)))

@@ -149,6 +149,7 @@ class Quirky(gym.Env):
         return {
             "four values": (obs, reward, done, {}),
             "array reward": (obs, np.array([reward, 0]), done, False, {}),
+            "numpy flags": (obs, reward, np.bool(done), np.False_, {}),
             "until wrong": (obs, reward, not reward, False, {}),
             "short": (obs[:1], reward, done, False, {}),
             "late shape": (obs[: 1 if self.time == 4 else 2], reward, done, False, {}),
@@ -746,6 +747,11 @@ def test_a_broken_rule_stops_the_run_and_is_named(quirk, cause, tmp_path):
 def test_fractions_declared_as_integers_are_not_cut_silently(tmp_path):
     with pytest.warns(UserWarning, match="dtype to be int64, actual type: float32"):
         iqn.train(tmp_path, env=QUIRKY, env_kwargs={"quirk": "fractions"}, steps=1)
+
+
+def test_numpy_booleans_from_the_environment_stay_out_of_the_checkpoint(tmp_path):
+    iqn.train(tmp_path, env=QUIRKY, env_kwargs={"quirk": "numpy flags"}, steps=1000, eval_episodes=0)
+    assert iqn.train(tmp_path, resume=True, steps=2000, eval_episodes=5).evaluation["mean"] == 5
 
 
 def test_actions_counted_in_bytes():
