@@ -181,11 +181,11 @@ def quantile_huber_loss(predictions: Tensor, targets: Tensor, taus: Tensor, kapp
 
 
 def total_loss(predictions: Tensor, targets: Tensor, taus: Tensor, config: Config) -> Tensor:
-    """Summed over τ. For ddqn it is a plain Huber loss."""
-    if config.algo == "ddqn":
-        taus = taus.new_tensor([0.5])
-    # A quantile feels on which side a target lies, but not how far. The mean does, so a rare ruin counts.
+    """Summed over τ. For ddqn it is DQN's own loss, the squared error."""
     mean_error = F.mse_loss(predictions.mean(0), targets.mean(0))
+    if config.algo == "ddqn":
+        return config.levels * mean_error
+    # A quantile feels on which side a target lies, but not how far. The mean does, so a rare ruin counts.
     quantile_error = quantile_huber_loss(predictions, targets, taus, config.kappa)
     return config.levels * (quantile_error + config.mean_weight * mean_error)
 

@@ -291,9 +291,9 @@ def test_the_total_loss_adds_the_means_error():
 
 
 def test_ddqn_weighs_both_sides_alike():
-    config, taus = iqn.Config(algo="ddqn", levels=2, mean_weight=0, kappa=1), torch.tensor([0.2, 0.7])
+    config, taus = iqn.Config(algo="ddqn", levels=2), torch.tensor([0.2, 0.7])
     for target in -3.0, 3.0:
-        assert iqn.total_loss(torch.zeros(1, 1), torch.full((1, 1), target), taus, config) == 2.5
+        assert iqn.total_loss(torch.zeros(1, 1), torch.full((1, 1), target), taus, config) == 2 * 3**2
 
 
 def test_network_is_the_papers_formula():
