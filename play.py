@@ -272,7 +272,7 @@ def plot_forecasts(score: Score, left: Any, right: Any) -> None:
     left.set(xlabel="step", ylabel=f"discounted return from here on (γ = {policy.gamma:g})")
     left.set_title(f"{policy.title()}\nSeed {episode.seed}: {episode.outcome}, return {episode.total:.4g}")
     left.legend()
-    right.plot((0, 1), (0, 1), "--", color=GREY)
+    right.plot((0, 1), (0, 1), "k--")
     if score.summary()["coverage"] is not None:
         right.plot(policy.levels, score.below / score.counted, ".-")
     right.set(xlabel="quantile fraction τ", ylabel="share of real returns below it", title=score.verdict())
@@ -289,7 +289,7 @@ def plot_comparison(scores: list[Score], left: Any, right: Any) -> None:
             _, steps, returns, *_ = np.transpose([group.mean(0) for group in groups if len(group)])
             left.plot(steps, returns, ".-", color=line.get_color())
     left.set(xlabel="training steps", ylabel="return of the greediest episodes", title="Learning")
-    right.set(xlabel="return", ylabel="share of episodes below it", title="The policies, on the same seeds")
+    right.set(xlabel="return", ylabel="share of episodes below it", ylim=0, title="The policies, on the same seeds")
     right.set_yscale("function", functions=(np.sqrt, np.square))  # so that the worst episodes get room
     right.legend(right.lines, [score.policy.source for score in scores])
 

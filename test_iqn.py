@@ -1527,6 +1527,7 @@ def test_several_policies_are_compared_on_the_same_seeds(lander, tmp_path, monke
     _, first, second, _ = capsys.readouterr().out.splitlines()
     assert str(lander) in first and str(lone) in second and "landed" in first
     curves, returns = figures[0].axes
+    assert returns.get_ylim()[0] == 0  # or the worst episodes would be cut off
     assert len(curves.lines) == 1 and curves.lines[0].get_ydata()[-1] > 200  # the lone policy has no log
     assert [text.get_text() for text in returns.get_legend().texts] == [str(lander), str(lone)]
 
