@@ -5,7 +5,7 @@ from typing import Any
 from bench.jobs import print_table
 from bench.suite import TASKS, each, run_tasks
 
-SEEDS = 1
+SEEDS = 2
 REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that remove it, and the tasks that it is for
     "The mean's error": ({"mean_weight": 0}, ["Rare ruin", "Pond"]),
     "n-step targets": ({"n_step": 1}, ["Lander", "MountainCar-v0"]),

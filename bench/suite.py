@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -121,7 +122,7 @@ def draw(results: dict[str, list[Result]]) -> None:
 def main() -> None:
     every = TASKS | EXTRAS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=30, help="at most this many for a task")
+    parser.add_argument("--seeds", type=int, default=sys.maxsize, help="at most this many for a task")
     parser.add_argument("--tasks", nargs="+", choices=every, default=every, metavar="NAME")
     args = parser.parse_args()
     results = run_tasks("suite", {name: every[name] for name in args.tasks}, args.seeds)
