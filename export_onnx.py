@@ -42,7 +42,7 @@ class Graph(nn.Module):
 
 def rebuild(snapshot: iqn.State, spaces: iqn.Spaces) -> Graph:
     """Weights fit an edited network as well as their own, so only the trainer's outputs can tell the two apart."""
-    with suppress(RuntimeError, ValueError):  # they do not even fit the network, or its optimiser
+    with suppress(RuntimeError):  # they do not even fit the network
         graph = Graph(snapshot, spaces, {})
         if "probe" not in snapshot:
             iqn.say("note: an earlier release wrote this checkpoint, so an edit to its network would go unnoticed.")

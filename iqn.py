@@ -220,17 +220,18 @@ def learn(agent: "Agent", replay: "Replay") -> tuple[float, float]:
 def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple[float, float]:
     """Act, remember, learn. Training is this, over and over."""
     config = agent.config
-    normaliser = agent.normaliser
     steps = actor.collect(agent)
     require_finite(steps)
     replay.add(steps)
-    normaliser.observe(steps)
-    if replay.added < config.warmup_steps or not normaliser.payouts.any():  # rewards that are all alike teach nothing
+    agent.normaliser.observe(steps)
+    if replay.added < config.warmup_steps or not agent.normaliser.payouts.any():  # equal rewards teach nothing
         return math.nan, math.nan
 
     # No schedule knows the budget, so a run can go on.
     agent.rounds += 1
+    before = agent.offset()
     agent.experience += len(steps.obs) * max(1 - actor.timeouts, replay.added / PATIENCE)
+    agent.average_offset += agent.offset() - before  # a longer horizon must not wait for the averaging
     youth = min(1, config.lr_steps / (agent.rounds * len(steps.obs)))
     agent.optimiser.param_groups[0]["lr"] = config.lr * max(youth, LR_FLOOR)
     return learn(agent, replay)
@@ -472,7 +473,7 @@ class Replay:
 
 def top_two(pair: ndarray, newcomer: ndarray) -> ndarray:
     """The runner-up and the record."""
-    return np.sort([*pair, newcomer], axis=0)[1:]
+    return np.sort([*pair, newcomer], 0)[1:]
 
 
 class Normaliser(gym.wrappers.utils.RunningMeanStd):
@@ -520,13 +521,9 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
 
     def normalise(self, batch: Batch, offset: float) -> Batch:
         standardise = self.standardiser()
-        return Batch(
-            standardise(batch.obs),
-            batch.action,
-            self.tensor((batch.reward - (1 - batch.discount) * offset) / self.unit),
-            standardise(batch.next_obs),
-            self.tensor(batch.discount),
-        )
+        obs, action, reward, next_obs, discount = batch
+        reward = (reward - (1 - discount) * offset) / self.unit
+        return Batch(standardise(obs), action, self.tensor(reward), standardise(next_obs), self.tensor(discount))
 
 
 # ==== Part II: running it =============================================================================================
@@ -618,8 +615,9 @@ def pack(part: Any, rows: int | None = None) -> Any:
 def unpack(part: Any, state: Any) -> Any:
     """Undoes `pack`, in place where it can. What an older format lacks keeps its first value."""
     if hasattr(part, "SAVED"):
-        for name in state.keys() & part.SAVED.split():
-            setattr(part, name, unpack(getattr(part, name), state[name]))
+        for name in part.SAVED.split():
+            if name in state:
+                setattr(part, name, unpack(getattr(part, name), state[name]))
     elif isinstance(part, ndarray):
         part[: len(state)] = state
     elif hasattr(part, "load_state_dict"):
@@ -650,7 +648,7 @@ class Run:
         return np.rec.fromarrays(np.reshape(self.log[start:], (-1, 8)).T, names=COLUMNS)
 
     def finite(self) -> bool:
-        return all(weight.data.sum().isfinite() for weight in self.agent.online.parameters())
+        return all(weight.sum().isfinite() for weight in self.agent.online.parameters())
 
     def snapshot(self) -> State:
         """The agent, and a few of its outputs, by which an exporter can tell that it has rebuilt this very network."""
@@ -800,10 +798,9 @@ def load_checkpoint(path: Path) -> State:
     return state
 
 
-def draw_curve(run: Run, path: Path) -> None:
+def draw_curve(log: ndarray, path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and needed only here
 
-    log = run.table()
     greedy = log[log["epsilon"] == 0]
     size = 1 + len(greedy) // 50
     groups = greedy[len(greedy) % size :].reshape(-1, size)
@@ -922,7 +919,7 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
                 if replay.added > on_disk and run.finite():
                     run.save(out)
                     say(f"Saved {replay.added:,} steps in {out}. --resume continues the run.")
-                    draw_curve(run, out / "curve.png")
+                    draw_curve(run.table(), out / "curve.png")
         return Result(run.table(), conclude(run, out))
 
 

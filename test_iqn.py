@@ -542,10 +542,12 @@ def test_the_distribution_is_true_on_a_task_that_never_ends():
 
 
 def test_a_constant_on_every_reward_of_an_endless_task_changes_only_the_values():
-    plain, raised = (trained(3000, env=SHOP, env_kwargs={"bonus": bonus}, gamma=0.95) for bonus in (0, 100))
+    plain, raised = (trained(3000, env=SHOP, env_kwargs={"bonus": bonus}, gamma_steps=50) for bonus in (0, 100))
+    gamma = plain.agent.gamma()
+    assert iqn.FIRST_GAMMA < gamma < iqn.Config.gamma  # in the middle of the annealing
     stocks = torch.arange(25.0)[:, None]
     assert torch.equal(plain(stocks)[0], raised(stocks)[0])
-    torch.testing.assert_close(raised(stocks)[2] - 100 / 0.05, plain(stocks)[2], rtol=0, atol=0.05)
+    torch.testing.assert_close(raised(stocks)[2] - 100 / (1 - gamma), plain(stocks)[2], rtol=0, atol=0.05)
 
 
 def test_a_rare_but_real_observation_keeps_its_size():
