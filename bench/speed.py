@@ -20,13 +20,13 @@ class Side(NamedTuple):
     module: str
     function: str
     seeds: int
-    cap: float = 120  # seconds
+    cap: float = 240  # seconds
 
 
 SIDES = {
     "iqn.py": Side("speed", "ours", 9),
-    "PQN": Side("pqn", "train", 9, 60),
-    "CMA-ES, linear policy": Side("evolution", "train", 9, 60),
+    "PQN": Side("pqn", "train", 9),
+    "CMA-ES, linear policy": Side("evolution", "train", 3, 120),
     "Control: SB3's DQN with our settings": Side("peers", "control", 3),
 }
 
