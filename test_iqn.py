@@ -550,6 +550,12 @@ def test_a_constant_on_every_reward_of_an_endless_task_changes_only_the_values()
     torch.testing.assert_close(raised(stocks)[2] - 100 / (1 - gamma), plain(stocks)[2], rtol=0, atol=0.05)
 
 
+def test_the_true_returns_of_an_endless_task_rise_by_all_that_a_constant_earns():
+    orders = np.full(25, 3)
+    plain, raised = (exact.Table(tasks.Shop(bonus), 1).returns(orders, 0.9, 0) for bonus in (0, 100))
+    assert raised - plain == pytest.approx(100 / (1 - 0.9))
+
+
 def test_a_rare_but_real_observation_keeps_its_size():
     actions, _, _ = trained(80_000, env="bench.tasks:Offer-v0")(torch.tensor([[0], [55], [68], [82], [95]]))
     assert actions.tolist() == [0, 0, 0, 1, 1]

@@ -11,7 +11,7 @@ import numpy as np
 # Flat observations [batch, size] -> action [batch], q [batch, actions] and quantiles [batch, actions, K]
 Decide = Callable[[np.ndarray], Any]
 ROLLOUTS = 4000  # from each state, for its true quantiles
-NEGLIGIBLE = 1e-3  # a discount past which a rollout stops
+NEGLIGIBLE = 1e-3  # a discount past which a rollout stops, and the mean stands in for the rest
 
 
 class Table:
@@ -33,16 +33,23 @@ class Table:
         self.reward = table[..., 2]
         self.goes_on = table[..., 3] == 0
 
-    def values(self, actions: np.ndarray | None, gamma: float, steps: int) -> np.ndarray:
-        """Each state's expected return within `steps`, under `actions` or else under the best ones."""
+    def values(self, actions: np.ndarray | None) -> np.ndarray:
+        """Each state's expected return within the time limit, under `actions` or else under the best ones."""
         values = np.zeros(len(self.states))
-        for _ in range(steps):
-            q = (self.chance * (self.reward + gamma * self.goes_on * values[self.next])).sum(2)
+        for _ in range(self.limit):
+            q = (self.chance * (self.reward + self.goes_on * values[self.next])).sum(2)
             values = q.max(1) if actions is None else q[self.states, actions]
         return values
 
+    def means(self, actions: np.ndarray, gamma: float) -> np.ndarray:
+        """Each state's expected return with no time limit: the solution of Bellman's equation."""
+        taken = self.states, actions
+        moves = np.zeros((len(self.states), len(self.states)))
+        np.add.at(moves, (self.states[:, None], self.next[taken]), (self.chance * self.goes_on)[taken])
+        return np.linalg.solve(np.eye(len(moves)) - gamma * moves, (self.chance * self.reward)[taken].sum(1))
+
     def score(self, actions: np.ndarray | None = None) -> float:
-        return float(self.start @ self.values(actions, 1, self.limit))
+        return float(self.start @ self.values(actions))
 
     def visits(self, actions: np.ndarray) -> np.ndarray:
         """The share of its steps that the policy spends in each state."""
@@ -68,6 +75,7 @@ class Table:
             returns[running] += discount * self.reward[step]
             running, states = running[self.goes_on[step]], self.next[step][self.goes_on[step]]
             discount *= gamma
+        returns[running] += discount * self.means(actions, gamma)[states]
         return returns
 
     def forecast(self, decide: Decide, gamma: float) -> dict[str, Any]:
@@ -78,12 +86,11 @@ class Table:
         weights = weights[visited]
         predicted = quantiles[visited, actions[visited]]
         levels = (np.arange(predicted.shape[1]) + 0.5) / predicted.shape[1]
-        steps = int(np.log(NEGLIGIBLE) / np.log(gamma))
         returns = np.array([self.returns(actions, gamma, state) for state in visited.tolist()])
         true = np.quantile(returns, levels, axis=1).T
         low, high = np.quantile(predicted, [[0.1], [0.9]], axis=1, method="hazen")[:, 0, :, None]
         spread = np.abs(true - np.median(true, axis=1, keepdims=True)).mean(1)
-        means = self.values(actions, gamma, steps)[visited]
+        means = self.means(actions, gamma)[visited]
         first = self.start[visited].argmax()
         return {
             "forecast_error": weights @ np.abs(predicted - true).mean(1) / (weights @ spread),
