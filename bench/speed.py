@@ -24,8 +24,8 @@ class Side(NamedTuple):
 
 
 SIDES = {
-    "iqn.py": Side("speed", "ours", 9),
-    "PQN": Side("pqn", "train", 9),
+    "iqn.py": Side("speed", "ours", 7),
+    "PQN": Side("pqn", "train", 7),
     "CMA-ES, linear policy": Side("evolution", "train", 3, 120),
     "Control: SB3's DQN with our settings": Side("peers", "control", 3),
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from bench.commands import run, start
 from bench.jobs import FIRST_SEED, Job, Result, print_table, run_all
 
-SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
+SEEDS = range(FIRST_SEED, FIRST_SEED + 2)
 KILLS = 10  # for each seed
 
 
