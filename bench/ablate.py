@@ -32,7 +32,7 @@ def main() -> None:
     rows = []
     for name, task in pairs:
         sides = whole[task], done[f"{name}: {task}"]
-        cells = [each(runs, "score", ".4g") for runs in sides]
+        cells = [each(runs, "score") for runs in sides]
         if TASKS[task].forecast:
             cells = [
                 f"{cell}; error {each(runs, 'forecast_error', '.2f')}" for cell, runs in zip(cells, sides, strict=True)
