@@ -33,31 +33,32 @@ class Table:
         self.reward = table[..., 2]
         self.goes_on = table[..., 3] == 0
 
-    def values(self, actions: np.ndarray | None) -> np.ndarray:
-        """Each state's expected return within the time limit, under `actions` or else under the best ones."""
+    def score(self, actions: np.ndarray | None = None) -> float:
+        """The expected return within the time limit, under `actions` or else under the best ones."""
         values = np.zeros(len(self.states))
         for _ in range(self.limit):
             q = (self.chance * (self.reward + self.goes_on * values[self.next])).sum(2)
             values = q.max(1) if actions is None else q[self.states, actions]
-        return values
+        return float(self.start @ values)
 
-    def means(self, actions: np.ndarray, gamma: float) -> np.ndarray:
-        """Each state's expected return with no time limit: the solution of Bellman's equation."""
+    def moves(self, actions: np.ndarray) -> np.ndarray:
+        """The chance that an episode goes on from one state to another, as [from, to]."""
         taken = self.states, actions
         moves = np.zeros((len(self.states), len(self.states)))
         np.add.at(moves, (self.states[:, None], self.next[taken]), (self.chance * self.goes_on)[taken])
-        return np.linalg.solve(np.eye(len(moves)) - gamma * moves, (self.chance * self.reward)[taken].sum(1))
+        return moves
 
-    def score(self, actions: np.ndarray | None = None) -> float:
-        return float(self.start @ self.values(actions))
+    def means(self, actions: np.ndarray, gamma: float) -> np.ndarray:
+        """Each state's expected return with no time limit: the solution of Bellman's equation."""
+        rewards = (self.chance * self.reward)[self.states, actions].sum(1)
+        return np.linalg.solve(np.eye(len(self.states)) - gamma * self.moves(actions), rewards)
 
     def visits(self, actions: np.ndarray) -> np.ndarray:
         """The share of its steps that the policy spends in each state."""
-        flow = (self.chance * self.goes_on)[self.states, actions]
-        arrivals = self.next[self.states, actions].ravel()
+        moves = self.moves(actions)
         here = total = self.start
         for _ in range(self.limit - 1):
-            here = np.bincount(arrivals, (here[:, None] * flow).ravel(), len(here))
+            here = here @ moves
             total = total + here
         return total / total.sum()
 
