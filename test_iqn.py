@@ -632,7 +632,7 @@ def test_it_learns_to_land(lander):
 
 
 def test_stop_at_saves_the_policy_that_passed(tmp_path):
-    train(tmp_path, "--env", "CartPole-v1", "--stop-at", 150, "--steps", 100_000)
+    train(tmp_path, "--env", "CartPole-v1", "--stop-at", 150, "--steps", 100_000, "--eval-episodes", 5)
     before = contents(tmp_path)
     assert checkpoint(tmp_path)["replay"]["added"] < 100_000
     train(tmp_path, "--resume")
