@@ -86,7 +86,8 @@ class Config:
     warmup_steps: int = 500  # steps before the first update
 
 
-ADAM: dict[str, Any] = {"betas": (0.87, 0.99), "eps": 0.001}
+ADAM_BETAS = 0.87, 0.99
+ADAM_EPS = 0.001
 LR_FLOOR = 0.25  # the learning rate ends at this share of its first value
 FIRST_GAMMA = 0.95  # where the annealing starts
 LADDER = 1, 0.75, 0.5, 0  # episodes take these shares of ε in turn, so every fourth is greedy
@@ -182,12 +183,11 @@ def quantile_huber_loss(predictions: Tensor, targets: Tensor, taus: Tensor, kapp
 
 def total_loss(predictions: Tensor, targets: Tensor, taus: Tensor, config: Config) -> Tensor:
     """Summed over τ. For ddqn it is DQN's own loss, the squared error."""
-    mean_error = F.mse_loss(predictions.mean(0), targets.mean(0))
-    if config.algo == "ddqn":
-        return config.levels * mean_error
-    # A quantile feels on which side a target lies, but not how far. The mean does, so a rare ruin counts.
-    quantile_error = quantile_huber_loss(predictions, targets, taus, config.kappa)
-    return config.levels * (quantile_error + config.mean_weight * mean_error)
+    error = F.mse_loss(predictions.mean(0), targets.mean(0))
+    if config.algo == "iqn":
+        # A quantile feels on which side a target lies, but not how far. The mean does, so a rare ruin counts.
+        error = quantile_huber_loss(predictions, targets, taus, config.kappa) + config.mean_weight * error
+    return config.levels * error
 
 
 @torch.no_grad()
@@ -277,6 +277,8 @@ class Episode:
         self.ended = self.terminated or truncated
         self.actions.append(action)
         self.total += reward
+        if np.array_equal(before, self.obs):  # against a wall, a held action would only fill the replay with copies
+            self.hold = 0
         return before, action, reward, self.obs, self.terminated, self.ended
 
 
@@ -352,7 +354,7 @@ class Agent:
             self.online = Network(spaces, config).to(config.device)
         self.target = deepcopy(self.online)
         self.average = deepcopy(self.online)
-        self.optimiser = torch.optim.Adam(self.online.parameters(), fused=True, **ADAM)
+        self.optimiser = torch.optim.Adam(self.online.parameters(), betas=ADAM_BETAS, eps=ADAM_EPS, fused=True)
         # This check would wake a GPU, even in a CPU run.
         self.optimiser._accelerator_graph_capture_health_check = int  # type: ignore[method-assign, assignment]
         self.rounds = 0  # since learning began

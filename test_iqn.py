@@ -438,6 +438,17 @@ def test_a_random_action_is_held_for_a_zipf_number_of_steps():
     assert {episode.explore(-1, 0, rng) for _ in range(100)} == {-1}
 
 
+def test_a_held_action_is_let_go_once_it_changes_nothing():
+    """The start is three cells from the top edge, so the fourth step up goes nowhere."""
+    up, right = 0, 1
+    episode, rng = iqn.Episode(iqn.make_env("CliffWalking-v1", {}), 0), np.random.default_rng(0)
+    episode.step(up)
+    episode.hold = 10
+    for _ in range(5):
+        episode.step(episode.explore(right, 0, rng))
+    assert episode.actions == [up] * 4 + [right] * 2
+
+
 @pytest.mark.parametrize("num_envs", [1, 16])
 def test_the_logs_epsilon_is_each_episodes_own_and_some_are_wholly_greedy(num_envs, tmp_path):
     """The coin is soon learned, so a greedy episode earns all 5. Every episode times out, which keeps ε up."""

@@ -5,17 +5,17 @@ from typing import Any
 from bench.jobs import print_table
 from bench.suite import TASKS, each, run_tasks
 
-SEEDS = 2
+SEEDS = 4  # or as many as the suite has for a task
 REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that remove it, and the tasks that it is for
     "The mean's error": ({"mean_weight": 0}, ["Rare ruin", "Pond"]),
     "n-step targets": ({"n_step": 1}, ["Lander", "MountainCar-v0"]),
     "The annealed discount": ({"gamma_steps": 0}, ["DoorKey-5x5", "Taxi, rain"]),
-    "The higher ε on time-outs": ({"LOST_EPSILON": 0}, ["Taxi-v4", "MountainCar-v0"]),
+    "The higher ε on time-outs": ({"LOST_EPSILON": 0}, ["Taxi-v4", "DoorKey-5x5", "MountainCar-v0"]),
     "Held actions": ({"MAX_HOLD": 0}, ["MountainCar-v0", "Pond"]),
-    "Exploring starts": ({"START_EPSILON": 0}, ["Lander", "Blackjack-v1"]),
+    "Exploring starts": ({"START_EPSILON": 0}, ["Lander", "Blackjack-v1", "Rare ruin", "Offer"]),
     "Replay's recency": ({"recency": 1}, ["Lander", "Acrobot-v1"]),
     "The falling learning rate": ({"LR_FLOOR": 1}, ["Lander", "Shop"]),
-    "The averaged weights": ({"AVERAGING": 1e9}, ["Lander", "Blackjack-v1"]),
+    "The averaged weights": ({"AVERAGING": 1e9}, ["Lander", "Blackjack-v1", "CliffWalkingSlippery-v1"]),
     "Reward centring": ({"Normaliser.endless": False}, ["Shop", "Shop, rewards + 100"]),
     "Clipping outliers": ({"OUTLIER": 1e30}, ["Lander, a reward of 1e6", "Lander, an observation of 1e6"]),
 }

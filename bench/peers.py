@@ -46,7 +46,7 @@ def control(make_referee: Callable[[], Referee], seed: int) -> Result:
         exploration_fraction=1000 / budget, exploration_final_eps=ours.epsilon,
         policy_kwargs=dict(
             net_arch=[], features_extractor_class=Trunk, features_extractor_kwargs=dict(hidden=ours.hidden),
-            optimizer_kwargs=iqn.ADAM | dict(fused=True),
+            optimizer_kwargs=dict(betas=iqn.ADAM_BETAS, eps=iqn.ADAM_EPS, fused=True),
         ),
     )  # fmt: skip
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench.jobs import FIRST_SEED, LANDER_SEED, Job, Result, print_table, run_all
+from bench.jobs import FIRST_SEED, LANDER_SEED, SPARSE_SEED, Job, Result, print_table, run_all
 from bench.scoring import measure
 
 PRELOAD = "bench.scoring", "torch._dynamo", "matplotlib.figure"
@@ -51,9 +51,9 @@ TASKS = {
     "CliffWalking-v1": Task({"env": "CliffWalking-v1"}, -13, 1),
     "CliffWalkingSlippery-v1": Task({"env": "CliffWalkingSlippery-v1"}, -64.71, 1, forecast=True),
     "Taxi-v4": Task({"env": "Taxi-v4"}, 7.93, 0.2, 10),
-    "Taxi, rain": Task({"env": "Taxi-v4", "env_kwargs": {"is_rainy": True}}, 3.955, 0.2),
+    "Taxi, rain": Task({"env": "Taxi-v4", "env_kwargs": {"is_rainy": True}}, 3.955, 0.2, 6, first=SPARSE_SEED),
     "Blackjack-v1": Task({"env": "Blackjack-v1"}, -0.04311, 0.003),
-    "DoorKey-5x5": Task({"env": "bench.tasks:Door-v0"}, 0.965, 0.01, episodes=100),
+    "DoorKey-5x5": Task({"env": "bench.tasks:Door-v0"}, 0.965, 0.01, 6, 100, SPARSE_SEED),
     "Shop": Task({"env": "bench.tasks:Shop-v0"}, 1127, 10, forecast=True),
     "Shop, rewards + 100": Task(
         {"env": "bench.tasks:Shop-v0", "env_kwargs": {"bonus": 100}}, 21_127, 10, forecast=True
