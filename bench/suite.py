@@ -53,7 +53,7 @@ TASKS = {
     "Taxi-v4": Task({"env": "Taxi-v4"}, 7.93, 0.2, 10),
     "Taxi, rain": Task({"env": "Taxi-v4", "env_kwargs": {"is_rainy": True}}, 3.955, 0.2, 6, first=SPARSE_SEED),
     "Blackjack-v1": Task({"env": "Blackjack-v1"}, -0.04311, 0.003),
-    "DoorKey-5x5": Task({"env": "bench.tasks:Door-v0"}, 0.965, 0.01, 6, 100, SPARSE_SEED),
+    "DoorKey-5x5": Task({"env": "bench.tasks:Door-v0"}, 0.965, 0.01, 20, 100, SPARSE_SEED),
     "Shop": Task({"env": "bench.tasks:Shop-v0"}, 1127, 10, forecast=True),
     "Shop, rewards + 100": Task(
         {"env": "bench.tasks:Shop-v0", "env_kwargs": {"bonus": 100}}, 21_127, 10, forecast=True
@@ -64,6 +64,10 @@ TASKS = {
 EXTRAS = {  # shown, but no part of the suite's one number
     "Lander, DDQN": Task(LANDER | {"algo": "ddqn"}, 292, 3, 10, 500, LANDER_SEED),
     "Lander, nearest to the paper": Task(LANDER | PAPER, 292, 3, 2, 500, LANDER_SEED),
+    "Acrobot, a reward of 1e6": Task(
+        {"env": FREAK["env"], "env_kwargs": {"what": "reward", "task": "Acrobot-v1"}}, -70, 3
+    ),
+    "River": Task({"env": "bench.tasks:River-v0"}, 90, 1, forecast=True),
 }
 
 

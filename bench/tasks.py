@@ -1,6 +1,7 @@
 """Small environments with known answers, and ids for the environments in the docs' recipes."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,32 @@ class Offer(gym.Env):
         return np.zeros(1, np.float32), action * (self.price - 75), True, False, {}
 
 
-class Shop(gym.Env):
+class Finite(gym.Env):
+    """A task that never ends, played from its table `P`, as Gymnasium's toy tasks list it. It starts in state 0."""
+
+    def __init__(self, looks: np.ndarray, outcomes: Callable, actions: int) -> None:
+        self.looks = looks  # each state's observation
+        self.observation_space = gym.spaces.Box(0, looks.max(), looks.shape[1:])
+        self.action_space = gym.spaces.Discrete(actions)
+        self.initial_state_distrib = np.eye(len(looks))[0]
+        self.P = {state: {action: outcomes(state, action) for action in range(actions)} for state in range(len(looks))}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.state = 0
+        return self.looks[0].copy(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        luck = self.np_random.random()
+        for outcome in self.P[self.state][action]:
+            luck -= outcome[0]
+            if luck < 0:
+                break
+        _, self.state, reward, _ = outcome
+        return self.looks[self.state].copy(), reward, False, False, {}
+
+
+class Shop(Finite):
     """An inventory that never ends. It shows the stock, and an action orders that many for tomorrow.
 
     A sale earns 5, an item costs 2, a delivery 3 and a night on the shelf 0.2. `bonus` is added to every reward.
@@ -71,34 +97,32 @@ class Shop(gym.Env):
 
     SHELF = 24
     DEMAND = {0: 0.15, 1: 0.2, 3: 0.35, 5: 0.25, 12: 0.05}  # and its chance
-    observation_space = gym.spaces.Box(0, SHELF, (1,))
-    action_space = gym.spaces.Discrete(9)
 
     def __init__(self, bonus: float = 0) -> None:
         self.bonus = bonus
-        self.looks = np.arange(self.SHELF + 1, dtype=np.float32)[:, None]  # each state's observation
-        self.initial_state_distrib = np.eye(self.SHELF + 1)[0]
-        self.P = {stock: {order: self.days(stock, order) for order in range(9)} for stock in range(self.SHELF + 1)}
+        super().__init__(np.arange(self.SHELF + 1, dtype=np.float32)[:, None], self.days, 9)
 
     def days(self, stock: int, order: int) -> list[tuple[float, int, float, bool]]:
-        """What may happen, as Gymnasium's toy tasks list it."""
         fixed = self.bonus - 2 * order - 3 * (order > 0) - 0.2 * stock
         sales = [(chance, min(stock, demand)) for demand, chance in self.DEMAND.items()]
         return [(chance, min(stock - sold + order, self.SHELF), fixed + 5 * sold, False) for chance, sold in sales]
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        super().reset(seed=seed)
-        self.stock = 0
-        return self.looks[0].copy(), {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
-        luck = self.np_random.random()
-        for day in self.P[self.stock][action]:
-            luck -= day[0]
-            if luck < 0:
-                break
-        _, self.stock, reward, _ = day
-        return self.looks[self.stock].copy(), reward, False, False, {}
+class River(Finite):
+    """RiverSwim (Strehl and Littman 2008), at twice the length. Action 0 drifts down, where the end pays 0.005.
+    Action 1 swims up against the current, where the end pays 1."""
+
+    LENGTH = 12
+
+    def __init__(self) -> None:
+        super().__init__(np.eye(self.LENGTH, dtype=np.float32), self.strokes, 2)
+
+    def strokes(self, place: int, upstream: int) -> list[tuple[float, int, float, bool]]:
+        top = self.LENGTH - 1
+        if not upstream:
+            return [(1, max(place - 1, 0), 0.005 * (place == 0), False)]
+        places = {0.3: min(place + 1, top), 0.6: place, 0.1: max(place - 1, 0)}  # by their chance
+        return [(chance, reached, float(place == reached == top), False) for chance, reached in places.items()]
 
 
 class Season(gym.Env):
@@ -210,6 +234,7 @@ gym.register("Ruin-v0", "bench.tasks:Ruin")
 gym.register("Routes-v0", "bench.tasks:Routes")
 gym.register("Offer-v0", "bench.tasks:Offer")
 gym.register("Shop-v0", "bench.tasks:Shop", max_episode_steps=200)
+gym.register("River-v0", "bench.tasks:River", max_episode_steps=200)
 gym.register("Season-v0", "bench.tasks:Season")
 gym.register("Bets-v0", "bench.tasks:Bets")
 gym.register("FaintLake-v0", "bench.tasks:faint_lake")
