@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bench.jobs import print_table
+from bench.jobs import Result, print_table
 from bench.suite import EXTRAS, TASKS, each, run_tasks
 
 EVERY = TASKS | EXTRAS
@@ -14,7 +14,7 @@ REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that r
     "The annealed discount": ({"gamma_steps": 0}, ["DoorKey-5x5", "Taxi, rain", "MountainCar-v0", "River"]),
     "The higher ε on time-outs": ({"LOST_EPSILON": 0}, ["Taxi-v4", "DoorKey-5x5", "MountainCar-v0"]),
     "Held actions": ({"MAX_HOLD": 0}, ["MountainCar-v0", "Pond", "River"]),
-    "Exploring starts": ({"START_EPSILON": 0}, ["Lander", "Blackjack-v1", "Rare ruin", "Offer"]),
+    "Exploring starts": ({"START_EPSILON": 0}, ["Lander", "Blackjack-v1", "Rare ruin", "Offer", "Routes"]),
     "Replay's recency": ({"recency": 1}, ["Lander", "Acrobot-v1", "MountainCar-v0", "Lander, wind"]),
     "The falling learning rate": ({"LR_FLOOR": 1}, ["Lander", "Shop", "Pond", "FrozenLake-v1"]),
     "The averaged weights": (
@@ -29,6 +29,16 @@ REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that r
 }
 
 
+def describe(runs: list[Result]) -> str:
+    """The scores, and how true the forecasts are where that is known."""
+    text = each(runs, "score")
+    if "forecast_error" in runs[0]:
+        text += "; error " + each(runs, "forecast_error", ".2f")
+    if "q" in runs[0]:
+        text += "; refused " + ", ".join(f"{min(run['q']):.2f}" for run in runs)
+    return text
+
+
 def main() -> None:
     rows = []
     for name, (changes, tasks) in REMOVALS.items():
@@ -38,12 +48,8 @@ def main() -> None:
             seeds = MORE_SEEDS.get(label, SEEDS)
             whole = run_tasks("suite", {title: task}, seeds)[title]
             lacking = run_tasks("ablate", {label: task._replace(settings=task.settings | changes)}, seeds)[label]
-            cells = [each(runs, "score") for runs in (whole, lacking)]
-            if task.forecast:
-                cells = [
-                    f"{each(runs, 'score')}; error {each(runs, 'forecast_error', '.2f')}" for runs in (whole, lacking)
-                ]
-            rows.append([name, title, *cells, f"{task.log_regret(lacking) - task.log_regret(whole):+.1f}"])
+            cost = task.log_regret(lacking) - task.log_regret(whole)
+            rows.append([name, title, describe(whole), describe(lacking), f"{cost:+.1f}"])
     print_table(["Removed", "Task", "With it", "Without", "Log regret"], rows)
 
 

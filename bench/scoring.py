@@ -53,9 +53,9 @@ def score(decide: Decide, config: iqn.Config, gamma: float, episodes: int, forec
     if config.env == "Blackjack-v1":
         actions, _, _ = decide(np.array([gym.spaces.flatten(env.observation_space, hand) for hand in HANDS]))
         return {"score": blackjack_score(dict(zip(HANDS, actions, strict=True)))}
-    if config.env.endswith("Ruin-v0"):
-        actions, q, _ = decide(np.ones((1, 1)))
-        return {"score": -4.0 * int(actions[0]), "q": q[0].tolist()}
+    if worths := getattr(env.unwrapped, "WORTHS", None):  # only the first action is a choice
+        actions, q, _ = decide(np.array([gym.spaces.flatten(env.observation_space, 0)]))
+        return {"score": worths[actions[0]], "q": q[0].tolist()}
     if config.env.endswith("Offer-v0"):  # for each price that is shown
         prices = np.arange(50.05, 100, 0.1)
         return {"score": np.mean(decide(prices[:, None])[0] * (prices - 75))}

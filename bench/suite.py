@@ -67,6 +67,7 @@ EXTRAS = {  # shown, but no part of the suite's one number
     "Acrobot, a reward of 1e6": Task(
         {"env": FREAK["env"], "env_kwargs": {"what": "reward", "task": "Acrobot-v1"}}, -70, 3
     ),
+    "Routes": Task({"env": "bench.tasks:Routes-v0", "gamma": 1}, 25 / 3, 0.1),
     "River": Task({"env": "bench.tasks:River-v0"}, 90, 1, forecast=True),
 }
 

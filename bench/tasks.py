@@ -13,6 +13,7 @@ import numpy as np
 class Ruin(gym.Env):
     """One step. Action 0 pays a sure 0. Action 1 pays 1, but one time in 200 it pays -1000: a mean of -4."""
 
+    WORTHS = 0, -4  # each action's mean return
     observation_space = gym.spaces.Discrete(1)
     action_space = gym.spaces.Discrete(2)
 
@@ -29,6 +30,7 @@ class Routes(gym.Env):
     steps may end it with nothing, which happens one time in six overall."""
 
     LENGTH = 12
+    WORTHS = 6, 10 * 5 / 6
     HAZARD = 1 - (5 / 6) ** (1 / LENGTH)
     observation_space = gym.spaces.Discrete(2 * LENGTH + 1)
     action_space = gym.spaces.Discrete(2)
