@@ -38,7 +38,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy import ndarray
+from numpy import inf, nan, ndarray
 from numpy.random import Generator
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -176,7 +176,7 @@ def quantile_huber_loss(predictions: Tensor, targets: Tensor, taus: Tensor, kapp
     """
     predictions, targets = torch.broadcast_tensors(predictions.unsqueeze(1), targets)  # [N, N′, batch]
     overshoots = (targets < predictions).float()
-    weights = (taus[:, None, None] - overshoots).abs()
+    weights = abs(taus[:, None, None] - overshoots)
     huber = F.smooth_l1_loss(predictions, targets, beta=kappa, reduction="none")  # Huber(δ) / κ
     return (weights * huber).mean()
 
@@ -225,7 +225,7 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple[float
     replay.add(steps)
     agent.normaliser.observe(steps)
     if replay.added < config.warmup_steps or not agent.normaliser.payouts.any():  # equal rewards teach nothing
-        return math.nan, math.nan
+        return nan, nan
 
     # No schedule knows the budget, so a run can go on.
     agent.rounds += 1
@@ -243,7 +243,7 @@ def train_round(agent: "Agent", actor: "Actor", replay: "Replay") -> tuple[float
 class Episode:
     """An episode so far. Its seed and its actions are enough to run it again."""
 
-    SAVED = "seed actions obs total rung hold epsilons"
+    SAVED = "seed actions obs total rung hold origin epsilons"
 
     def __init__(self, env: Any, seed: int, rung: float = 1) -> None:
         self.env = env
@@ -254,7 +254,7 @@ class Episode:
         self.rung = rung  # of the ladder
         self.hold = 0  # steps for which a random action is still to be repeated
         self.epsilons = 0.0  # summed over its steps, for the log
-        self.obs, _ = env.reset(seed=seed)
+        self.obs = self.origin = env.reset(seed=seed)[0]  # the origin moves to wherever a random action begins
 
     def explore(self, greedy: int, epsilon: float, rng: Generator) -> int:
         """εz-greedy: a random action is held, mostly for a step or two, but now and then for long."""
@@ -266,6 +266,7 @@ class Episode:
             return self.actions[-1]
         if rng.random() >= chance:
             return greedy
+        self.origin = self.obs
         self.hold = min(rng.zipf(2) - 1, int(MAX_HOLD * epsilon**2))
         return int(rng.integers(self.env.action_space.n))
 
@@ -277,7 +278,7 @@ class Episode:
         self.ended = self.terminated or truncated
         self.actions.append(action)
         self.total += reward
-        if np.array_equal(before, self.obs):  # against a wall, a held action would only fill the replay with copies
+        if self.hold and np.array_equal(self.origin, self.obs):  # it leads nowhere, and would only fill the replay
             self.hold = 0
         return before, action, reward, self.obs, self.terminated, self.ended
 
@@ -416,7 +417,7 @@ class Agent:
         # Where episodes terminate, the 0 that follows the end is a better centre than the mean.
         shift = rate * (targets.mean().item() if normaliser.endless else -self.offset() / normaliser.unit)
         # The size is unsquared, or a rare ruin would set it. A first sample may hold no reward at all.
-        size = targets.abs().mean().item() or normaliser.payouts.item(1) / normaliser.unit
+        size = abs(targets).mean().item() or normaliser.payouts.item(1) / normaliser.unit
         growth = 1 - rate + rate * size / RETURN_SCALE
         normaliser.centre += shift * normaliser.unit * (1 - self.gamma() or 1)
         normaliser.unit *= growth
@@ -512,12 +513,12 @@ class Normaliser(gym.wrappers.utils.RunningMeanStd):
         self.payouts = top_two(self.payouts, abs(rewards - self.centre).max())
 
     def reward_limits(self) -> tuple[float, float]:
-        reach = OUTLIER * self.payouts[0] or math.inf
+        reach = OUTLIER * self.payouts[0] or inf
         return self.centre - reach, self.centre + reach
 
     def standardiser(self) -> Callable:
         mean = self.tensor(self.mean)
-        gain = self.tensor(self.scale / np.sqrt(np.where(self.var, self.var, np.inf)))
+        gain = self.tensor(self.scale / np.sqrt(np.where(self.var, self.var, inf)))
         limit = (gain * self.tensor(self.reach[0])).clamp(self.scale * self.clip)  # what is real is never clipped
         return lambda obs: (self.tensor(obs) - mean).mul_(gain).clamp_(-limit, limit)
 
@@ -678,7 +679,7 @@ class Run:
         steps = self.replay.added
         if goal is None or steps <= 1.1 * self.tested_step or all(self.table(-20)["return"] < goal):
             return False
-        returns = self.evaluate(TRIAL_SEED, 100, math.inf, steps + TIME_LIMIT)
+        returns = self.evaluate(TRIAL_SEED, 100, inf, steps + TIME_LIMIT)
         self.restore_episodes(list(map(pack, self.actor.episodes)))
         if len(returns) == 100 and np.mean(returns) >= goal:
             say("The policy meets --stop-at. To train on, use --resume --stop-at none.")
@@ -886,7 +887,7 @@ def train(out: str | Path = DEFAULT_RUN, resume: bool = False, overwrite: bool =
             try:
                 while not (caught or run.passed()):
                     before = replay.added
-                    progress = max(len(log) / (config.episodes or math.inf), before / (config.steps or math.inf))
+                    progress = max(len(log) / (config.episodes or inf), before / (config.steps or inf))
                     if progress >= 1:
                         break
                     bar.update(progress - bar.n)
@@ -932,8 +933,8 @@ def conclude(run: Run, out: Path) -> State:
     if TIME_LIMIT in run.table()["length"]:
         say("Episodes were cut at the default time limit. --env-kwargs max_episode_steps=N sets another.")
     count = run.config.eval_episodes
-    seconds = math.inf if count else max(run.seconds, 10)
-    returns = run.evaluate(EVALUATION_SEED, 100 if count is None else count, seconds, math.inf)
+    seconds = inf if count else max(run.seconds, 10)
+    returns = run.evaluate(EVALUATION_SEED, 100 if count is None else count, seconds, inf)
     if not returns:
         say("The policy was not evaluated. --resume --eval-episodes N waits for N episodes.")
         return {}

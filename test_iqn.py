@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stdout
 from operator import attrgetter
 from pathlib import Path
+from unittest.mock import Mock
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -438,15 +439,22 @@ def test_a_random_action_is_held_for_a_zipf_number_of_steps():
     assert {episode.explore(-1, 0, rng) for _ in range(100)} == {-1}
 
 
-def test_a_held_action_is_let_go_once_it_changes_nothing():
-    """The start is three cells from the top edge, so the fourth step up goes nowhere."""
-    up, right = 0, 1
-    episode, rng = iqn.Episode(iqn.make_env("CliffWalking-v1", {}), 0), np.random.default_rng(0)
-    episode.step(up)
-    episode.hold = 10
-    for _ in range(5):
-        episode.step(episode.explore(right, 0, rng))
-    assert episode.actions == [up] * 4 + [right] * 2
+@pytest.mark.parametrize(
+    ("path", "steps"),
+    [([1, 1], 1), ([1, 2, 3, 1], 3), ([1, 2, 2], 10)],
+    ids=["a wall", "a circle", "a pause on the way"],
+)
+def test_a_held_action_is_let_go_once_it_is_back_where_it_began(path, steps):
+    """One step leads from state 0 to the path. There an action is drawn, to be held for ten steps."""
+    moves = dict(itertools.pairwise([0, *path]))
+    env = tasks.Finite(np.eye(4, dtype=np.float32), lambda state, _: [(1, moves.get(state), 0, False)], 1)
+    episode = iqn.Episode(env, 0)
+    episode.step(0)
+    draws = Mock(random=lambda: 0, zipf=lambda _: 10, integers=lambda _: 0)
+    episode.step(episode.explore(-1, 1, draws))
+    while episode.explore(-1, 0, draws) == 0:
+        episode.step(0)
+    assert len(episode.actions) == 1 + steps
 
 
 @pytest.mark.parametrize("num_envs", [1, 16])

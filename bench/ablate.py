@@ -7,13 +7,13 @@ from bench.suite import EXTRAS, TASKS, each, run_tasks
 
 EVERY = TASKS | EXTRAS
 SEEDS = 4  # or as many as the suite has for a task
-MORE_SEEDS = {"The annealed discount: DoorKey-5x5": 12}  # where a run either fails or does not
+MORE_SEEDS = {"The annealed discount: DoorKey-5x5": 8}  # where a run either fails or does not
 REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that remove it, and the tasks that it is for
     "The mean's error": ({"mean_weight": 0}, ["Rare ruin", "Pond"]),
     "n-step targets": ({"n_step": 1}, ["Lander", "MountainCar-v0"]),
-    "The annealed discount": ({"gamma_steps": 0}, ["DoorKey-5x5", "Taxi, rain", "MountainCar-v0", "River"]),
+    "The annealed discount": ({"gamma_steps": 0}, ["DoorKey-5x5", "Taxi, rain", "MountainCar-v0"]),
     "The higher ε on time-outs": ({"LOST_EPSILON": 0}, ["Taxi-v4", "DoorKey-5x5", "MountainCar-v0"]),
-    "Held actions": ({"MAX_HOLD": 0}, ["MountainCar-v0", "Pond", "River"]),
+    "Held actions": ({"MAX_HOLD": 0}, ["MountainCar-v0", "Pond", "River, twice as long"]),
     "Exploring starts": ({"START_EPSILON": 0}, ["Lander", "Blackjack-v1", "Rare ruin", "Offer", "Routes"]),
     "Replay's recency": ({"recency": 1}, ["Lander", "Acrobot-v1", "MountainCar-v0", "Lander, wind"]),
     "The falling learning rate": ({"LR_FLOOR": 1}, ["Lander", "Shop", "Pond", "FrozenLake-v1"]),

@@ -13,7 +13,7 @@ from typing import Any
 RESULTS = Path("bench/results")
 FIRST_SEED = 700  # of the results; tuning uses seeds from 10,000 up
 LANDER_SEED = 800  # the same, for the calm lander
-SPARSE_SEED = 900  # and for DoorKey and Taxi in the rain
+SPARSE_SEED = 900  # and for DoorKey, Taxi in the rain and the rivers
 Result = dict[str, Any]
 Job = Callable[[], Result]
 

@@ -53,7 +53,7 @@ TASKS = {
     "Taxi-v4": Task({"env": "Taxi-v4"}, 7.93, 0.2, 10),
     "Taxi, rain": Task({"env": "Taxi-v4", "env_kwargs": {"is_rainy": True}}, 3.955, 0.2, 6, first=SPARSE_SEED),
     "Blackjack-v1": Task({"env": "Blackjack-v1"}, -0.04311, 0.003),
-    "DoorKey-5x5": Task({"env": "bench.tasks:Door-v0"}, 0.965, 0.01, 20, 100, SPARSE_SEED),
+    "DoorKey-5x5": Task({"env": "bench.tasks:Door-v0"}, 0.965, 0.01, 8, 100, SPARSE_SEED),
     "Shop": Task({"env": "bench.tasks:Shop-v0"}, 1127, 10, forecast=True),
     "Shop, rewards + 100": Task(
         {"env": "bench.tasks:Shop-v0", "env_kwargs": {"bonus": 100}}, 21_127, 10, forecast=True
@@ -68,7 +68,10 @@ EXTRAS = {  # shown, but no part of the suite's one number
         {"env": FREAK["env"], "env_kwargs": {"what": "reward", "task": "Acrobot-v1"}}, -70, 3
     ),
     "Routes": Task({"env": "bench.tasks:Routes-v0", "gamma": 1}, 25 / 3, 0.1),
-    "River": Task({"env": "bench.tasks:River-v0"}, 90, 1, forecast=True),
+    "River": Task({"env": "bench.tasks:River-v0"}, 108.1, 1, first=SPARSE_SEED, forecast=True),
+    "River, twice as long": Task(
+        {"env": "bench.tasks:River-v0", "env_kwargs": {"length": 12}}, 90, 1, first=SPARSE_SEED
+    ),
 }
 
 

@@ -111,16 +111,14 @@ class Shop(Finite):
 
 
 class River(Finite):
-    """RiverSwim (Strehl and Littman 2008), at twice the length. Action 0 drifts down, where the end pays 0.005.
-    Action 1 swims up against the current, where the end pays 1."""
+    """RiverSwim (Strehl and Littman 2008). Action 0 drifts down, where the end pays 0.005. Action 1 swims up against
+    the current, where the end pays 1."""
 
-    LENGTH = 12
-
-    def __init__(self) -> None:
-        super().__init__(np.eye(self.LENGTH, dtype=np.float32), self.strokes, 2)
+    def __init__(self, length: int = 6) -> None:
+        super().__init__(np.eye(length, dtype=np.float32), self.strokes, 2)
 
     def strokes(self, place: int, upstream: int) -> list[tuple[float, int, float, bool]]:
-        top = self.LENGTH - 1
+        top = len(self.looks) - 1
         if not upstream:
             return [(1, max(place - 1, 0), 0.005 * (place == 0), False)]
         places = {0.3: min(place + 1, top), 0.6: place, 0.1: max(place - 1, 0)}  # by their chance
