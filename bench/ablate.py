@@ -6,8 +6,8 @@ from bench.jobs import Result, print_table
 from bench.suite import EXTRAS, TASKS, each, run_tasks
 
 EVERY = TASKS | EXTRAS
-SEEDS = 4  # or as many as the suite has for a task
-MORE_SEEDS = {"The annealed discount: DoorKey-5x5": 8}  # where a run either fails or does not
+SEEDS = 2
+MORE_SEEDS = {"Lander": 4, "The annealed discount: DoorKey-5x5": 6}  # for a task, or for one row
 REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that remove it, and the tasks that it is for
     "The mean's error": ({"mean_weight": 0}, ["Rare ruin", "Pond"]),
     "n-step targets": ({"n_step": 1}, ["Lander", "MountainCar-v0"]),
@@ -45,7 +45,7 @@ def main() -> None:
         for title in tasks:
             task = EVERY[title]
             label = f"{name}: {title}"
-            seeds = MORE_SEEDS.get(label, SEEDS)
+            seeds = MORE_SEEDS.get(label) or MORE_SEEDS.get(title, SEEDS)
             whole = run_tasks("suite", {title: task}, seeds)[title]
             lacking = run_tasks("ablate", {label: task._replace(settings=task.settings | changes)}, seeds)[label]
             cost = task.log_regret(lacking) - task.log_regret(whole)

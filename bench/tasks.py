@@ -111,8 +111,8 @@ class Shop(Finite):
 
 
 class River(Finite):
-    """RiverSwim (Strehl and Littman 2008). Action 0 drifts down, where the end pays 0.005. Action 1 swims up against
-    the current, where the end pays 1."""
+    """After RiverSwim (Strehl and Littman 2008). Action 0 drifts down, where the end pays 0.005. Action 1 swims up
+    against the current, where the end pays 1."""
 
     def __init__(self, length: int = 6) -> None:
         super().__init__(np.eye(length, dtype=np.float32), self.strokes, 2)
