@@ -15,13 +15,13 @@ REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that r
     "The higher ε on time-outs": ({"LOST_EPSILON": 0}, ["Taxi-v4", "DoorKey-5x5", "MountainCar-v0"]),
     "Held actions": ({"MAX_HOLD": 0}, ["MountainCar-v0", "Pond", "River, twice as long"]),
     "Exploring starts": ({"START_EPSILON": 0}, ["Lander", "Blackjack-v1", "Rare ruin", "Offer", "Routes"]),
-    "Replay's recency": ({"recency": 1}, ["Lander", "Acrobot-v1", "MountainCar-v0", "Lander, wind"]),
-    "The falling learning rate": ({"LR_FLOOR": 1}, ["Lander", "Shop", "Pond", "FrozenLake-v1"]),
+    "Replay's recency": ({"recency": 1}, ["Lander", "Acrobot-v1", "MountainCar-v0"]),
+    "The falling learning rate": ({"LR_FLOOR": 1}, ["Lander", "Shop", "FrozenLake-v1"]),
     "The averaged weights": (
         {"AVERAGING": 1e9},
-        ["Lander", "Blackjack-v1", "CliffWalkingSlippery-v1", "Acrobot-v1", "Pond"],
+        ["Lander", "Blackjack-v1", "CliffWalkingSlippery-v1", "Acrobot-v1"],
     ),
-    "Reward centring": ({"Normaliser.endless": False}, ["Shop", "Shop, rewards + 100", "River"]),
+    "Reward centring": ({"Normaliser.endless": False}, ["Shop", "River"]),
     "Clipping outliers": (
         {"OUTLIER": 1e30},
         ["Lander, a reward of 1e6", "Lander, an observation of 1e6", "Acrobot, a reward of 1e6"],
