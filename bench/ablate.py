@@ -3,9 +3,8 @@
 from typing import Any
 
 from bench.jobs import Result, print_table
-from bench.suite import EXTRAS, TASKS, each, run_tasks
+from bench.suite import EVERY, each, run_tasks
 
-EVERY = TASKS | EXTRAS
 SEEDS = 2
 MORE_SEEDS = {"Lander": 4, "The annealed discount: DoorKey-5x5": 6}  # for a task, or for one row
 REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that remove it, and the tasks that it is for

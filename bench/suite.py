@@ -73,6 +73,7 @@ EXTRAS = {  # shown, but no part of the suite's one number
         {"env": "bench.tasks:River-v0", "env_kwargs": {"length": 12}}, 90, 1, first=SPARSE_SEED
     ),
 }
+EVERY = TASKS | EXTRAS
 
 
 def each(runs: list[Result], key: str, form: str = ".5g") -> str:
@@ -128,14 +129,13 @@ def draw(results: dict[str, list[Result]]) -> None:
 
 
 def main() -> None:
-    every = TASKS | EXTRAS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="at most this many for a task")
-    parser.add_argument("--tasks", nargs="+", choices=every, default=every, metavar="NAME")
+    parser.add_argument("--tasks", nargs="+", choices=EVERY, default=EVERY, metavar="NAME")
     args = parser.parse_args()
-    results = run_tasks("suite", {name: every[name] for name in args.tasks}, args.seeds)
+    results = run_tasks("suite", {name: EVERY[name] for name in args.tasks}, args.seeds)
     report(results)
-    if args.tasks is every:
+    if args.tasks is EVERY:
         draw(results)
 
 

@@ -121,8 +121,8 @@ class River(Finite):
         top = len(self.looks) - 1
         if not upstream:
             return [(1, max(place - 1, 0), 0.005 * (place == 0), False)]
-        places = {0.3: min(place + 1, top), 0.6: place, 0.1: max(place - 1, 0)}  # by their chance
-        return [(chance, reached, float(place == reached == top), False) for chance, reached in places.items()]
+        places = (0.3, min(place + 1, top)), (0.6, place), (0.1, max(place - 1, 0))
+        return [(chance, reached, float(place == reached == top), False) for chance, reached in places]
 
 
 class Season(gym.Env):
