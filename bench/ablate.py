@@ -5,25 +5,36 @@ from typing import Any
 from bench.jobs import Result, print_table
 from bench.suite import EVERY, each, run_tasks
 
-SEEDS = 2
-MORE_SEEDS = {"Lander": 4, "The annealed discount: DoorKey-5x5": 6}  # for a task, or for one row
-REMOVALS: dict[str, tuple[dict[str, Any], list[str]]] = {  # the settings that remove it, and the tasks that it is for
-    "The mean's error": ({"mean_weight": 0}, ["Rare ruin", "Pond"]),
-    "n-step targets": ({"n_step": 1}, ["Lander", "MountainCar-v0"]),
-    "The annealed discount": ({"gamma_steps": 0}, ["DoorKey-5x5", "Taxi, rain", "MountainCar-v0"]),
-    "The higher ε on time-outs": ({"LOST_EPSILON": 0}, ["Taxi-v4", "DoorKey-5x5", "MountainCar-v0"]),
-    "Held actions": ({"MAX_HOLD": 0}, ["MountainCar-v0", "Pond", "River, twice as long"]),
-    "Exploring starts": ({"START_EPSILON": 0}, ["Lander", "Blackjack-v1", "Rare ruin", "Offer", "Routes"]),
-    "Replay's recency": ({"recency": 1}, ["Lander", "Acrobot-v1", "MountainCar-v0"]),
-    "The falling learning rate": ({"LR_FLOOR": 1}, ["Lander", "Shop", "FrozenLake-v1"]),
+# The settings that remove each mechanism, and the tasks to try that on, each with its number of seeds.
+REMOVALS: dict[str, tuple[dict[str, Any], dict[str, int]]] = {
+    "The mean's error": ({"mean_weight": 0}, {"Rare ruin": 2, "Pond": 2}),
+    "n-step targets": ({"n_step": 1}, {"Lander": 4, "MountainCar-v0": 2}),
+    "The annealed discount": (
+        {"gamma_steps": 0},
+        {"Taxi-v4": 10, "DoorKey-5x5": 6, "Taxi, rain": 2, "MountainCar-v0": 2, "Pond": 8},
+    ),
+    "The higher ε on time-outs": (
+        {"LOST_EPSILON": 0},
+        {"Taxi-v4": 2, "River, twice as long": 4, "DoorKey-5x5": 2, "MountainCar-v0": 2},
+    ),
+    "Held actions": ({"MAX_HOLD": 0}, {"MountainCar-v0": 2, "Pond": 2, "River, twice as long": 2}),
+    "Exploring starts": (
+        {"START_EPSILON": 0},
+        {"Lander": 4, "Blackjack-v1": 2, "Rare ruin": 2, "Offer": 2, "Routes": 2},
+    ),
+    "Replay's recency": ({"recency": 1}, {"Lander": 4, "Acrobot-v1": 2, "MountainCar-v0": 2}),
+    "The falling learning rate": (
+        {"LR_FLOOR": 1},
+        {"Lander": 12, "Shop": 6, "FrozenLake8x8-v1": 6, "FrozenLake-v1": 2},
+    ),
     "The averaged weights": (
         {"AVERAGING": 1e9},
-        ["Lander", "Blackjack-v1", "CliffWalkingSlippery-v1", "Acrobot-v1"],
+        {"Lander": 4, "Blackjack-v1": 2, "CliffWalkingSlippery-v1": 2, "Acrobot-v1": 2},
     ),
-    "Reward centring": ({"Normaliser.endless": False}, ["Shop", "River"]),
+    "Reward centring": ({"Normaliser.endless": False}, {"Shop": 2, "River": 2}),
     "Clipping outliers": (
         {"OUTLIER": 1e30},
-        ["Lander, a reward of 1e6", "Lander, an observation of 1e6", "Acrobot, a reward of 1e6"],
+        {"Lander, a reward of 1e6": 2, "Lander, an observation of 1e6": 2, "Acrobot, a reward of 1e6": 2},
     ),
 }
 
@@ -39,16 +50,18 @@ def describe(runs: list[Result]) -> str:
 
 
 def main() -> None:
-    rows = []
-    for name, (changes, tasks) in REMOVALS.items():
-        for title in tasks:
+    tasks = {}
+    for name, (changes, seeds) in REMOVALS.items():
+        for title, count in seeds.items():
             task = EVERY[title]
-            label = f"{name}: {title}"
-            seeds = MORE_SEEDS.get(label) or MORE_SEEDS.get(title, SEEDS)
-            whole = run_tasks("suite", {title: task}, seeds)[title]
-            lacking = run_tasks("ablate", {label: task._replace(settings=task.settings | changes)}, seeds)[label]
-            cost = task.log_regret(lacking) - task.log_regret(whole)
-            rows.append([name, title, describe(whole), describe(lacking), f"{cost:+.1f}"])
+            tasks[f"{name}: {title}"] = task._replace(settings=task.settings | changes, seeds=count)
+    rows = []
+    for label, lacking in run_tasks("ablate", tasks).items():
+        name, title = label.split(": ")
+        task = EVERY[title]._replace(seeds=len(lacking))
+        whole = run_tasks("suite", {title: task})[title]
+        cost = task.log_regret(lacking) - task.log_regret(whole)
+        rows.append([name, title, describe(whole), describe(lacking), f"{cost:+.1f}"])
     print_table(["Removed", "Task", "With it", "Without", "Log regret"], rows)
 
 

@@ -46,15 +46,15 @@ TASKS = {
     "MountainCar-v0": Task({"env": "MountainCar-v0"}, -97, 2),
     "FrozenLake-v1": Task({"env": "FrozenLake-v1"}, 0.7442, 0.01, forecast=True),
     "FrozenLake, rewards × 1e-6": Task({"env": "bench.tasks:FaintLake-v0", "steps": 60_000}, 0.7442, 0.01),
-    "FrozenLake8x8-v1": Task({"env": "FrozenLake8x8-v1"}, 0.9132, 0.01, forecast=True),
-    "Pond": Task({"env": "bench.tasks:Pond-v0"}, 0.9808, 0.01),
+    "FrozenLake8x8-v1": Task({"env": "FrozenLake8x8-v1"}, 0.9132, 0.01, 6, forecast=True),
+    "Pond": Task({"env": "bench.tasks:Pond-v0"}, 0.9808, 0.01, 8),
     "CliffWalking-v1": Task({"env": "CliffWalking-v1"}, -13, 1),
     "CliffWalkingSlippery-v1": Task({"env": "CliffWalkingSlippery-v1"}, -64.71, 1, forecast=True),
     "Taxi-v4": Task({"env": "Taxi-v4"}, 7.93, 0.2, 10),
     "Taxi, rain": Task({"env": "Taxi-v4", "env_kwargs": {"is_rainy": True}}, 3.955, 0.2, 6, first=SPARSE_SEED),
     "Blackjack-v1": Task({"env": "Blackjack-v1"}, -0.04311, 0.003),
     "DoorKey-5x5": Task({"env": "bench.tasks:Door-v0"}, 0.965, 0.01, 8, 100, SPARSE_SEED),
-    "Shop": Task({"env": "bench.tasks:Shop-v0"}, 1127, 10, forecast=True),
+    "Shop": Task({"env": "bench.tasks:Shop-v0"}, 1127, 10, 6, forecast=True),
     "Shop, rewards + 100": Task(
         {"env": "bench.tasks:Shop-v0", "env_kwargs": {"bonus": 100}}, 21_127, 10, forecast=True
     ),
@@ -70,7 +70,7 @@ EXTRAS = {  # shown, but no part of the suite's one number
     "Routes": Task({"env": "bench.tasks:Routes-v0", "gamma": 1}, 25 / 3, 0.1),
     "River": Task({"env": "bench.tasks:River-v0"}, 108.1, 1, first=SPARSE_SEED, forecast=True),
     "River, twice as long": Task(
-        {"env": "bench.tasks:River-v0", "env_kwargs": {"length": 12}}, 90, 1, first=SPARSE_SEED
+        {"env": "bench.tasks:River-v0", "env_kwargs": {"length": 12}}, 90, 1, 4, first=SPARSE_SEED
     ),
 }
 EVERY = TASKS | EXTRAS
@@ -84,7 +84,7 @@ def mean(runs: list[Result], key: str, form: str = ".5g") -> str:
     return format(np.mean([run[key] for run in runs]), form)
 
 
-def run_tasks(group: str, tasks: dict[str, Task], most: int) -> dict[str, list[Result]]:
+def run_tasks(group: str, tasks: dict[str, Task], most: int = sys.maxsize) -> dict[str, list[Result]]:
     """Each task's results, on at most so many seeds."""
     seeds = {name: range(task.first, task.first + min(task.seeds, most)) for name, task in tasks.items()}
     jobs = {f"{name} {seed}": tasks[name].job(seed) for name in seeds for seed in seeds[name]}
