@@ -599,6 +599,14 @@ def test_the_true_quantiles_of_a_coin_at_every_step():
     assert np.quantile(returns, [0.1, 0.3, 0.8]) == pytest.approx([0.2, 0.6, 1.6], abs=0.04)
 
 
+@pytest.mark.parametrize(("gamma", "action"), [(0.45, 0), (0.55, 1)])
+def test_the_plan_waits_for_twice_the_reward_at_a_discount_over_a_half(gamma, action):
+    env, prize = Bandit(), [(1, 0, 2, True)]
+    env.P = {0: {0: [(1, 0, 1, True)], 1: [(1, 1, 0, False)]}, 1: {0: prize, 1: prize}}
+    env.initial_state_distrib = np.array([1, 0])
+    assert exact.Table(env, 2).plan(gamma)[0] == action
+
+
 def test_the_exact_scores_match_the_textbooks():
     assert exact.Table(gym.make("CliffWalking-v1"), 100).score() == -13
     assert exact.Table(gym.make("FrozenLake-v1"), 10_000).score() == pytest.approx(14 / 17)

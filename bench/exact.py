@@ -11,16 +11,17 @@ import numpy as np
 # Flat observations [batch, size] -> action [batch], q [batch, actions] and quantiles [batch, actions, K]
 Decide = Callable[[np.ndarray], Any]
 ROLLOUTS = 4000  # from each state, for its true quantiles
+SWEEPS = 5000  # of value iteration: 20 horizons at the default discount
 NEGLIGIBLE = 1e-3  # a discount past which a rollout stops, and the mean stands in for the rest
 
 
 class Table:
     """`env.unwrapped.P` as arrays of [state, action, outcome]."""
 
-    def __init__(self, env: gym.Env, limit: int) -> None:
+    def __init__(self, env: gym.Env, limit: int | None = None) -> None:
         task: Any = env.unwrapped
         self.start = task.initial_state_distrib
-        self.limit = limit
+        self.limit = limit or (env.spec and env.spec.max_episode_steps) or 1000
         self.states = np.arange(len(task.P))
         self.looks = getattr(task, "looks", np.eye(len(task.P), dtype=np.float32))  # each state's observation
         width = max(len(outcomes) for actions in task.P.values() for outcomes in actions.values())
@@ -33,11 +34,22 @@ class Table:
         self.reward = table[..., 2]
         self.goes_on = table[..., 3] == 0
 
+    def backup(self, values: np.ndarray) -> np.ndarray:
+        """Each action's expected reward plus the value of the state that follows, as [state, action]."""
+        return (self.chance * (self.reward + self.goes_on * values[self.next])).sum(2)
+
+    def plan(self, gamma: float) -> np.ndarray:
+        """The actions of a perfect learner with this discount, by value iteration."""
+        values = np.zeros(len(self.states))
+        for _ in range(SWEEPS):
+            values = self.backup(gamma * values).max(1)
+        return self.backup(gamma * values).argmax(1)
+
     def score(self, actions: np.ndarray | None = None) -> float:
         """The expected return within the time limit, under `actions` or else under the best ones."""
         values = np.zeros(len(self.states))
         for _ in range(self.limit):
-            q = (self.chance * (self.reward + self.goes_on * values[self.next])).sum(2)
+            q = self.backup(values)
             values = q.max(1) if actions is None else q[self.states, actions]
         return float(self.start @ values)
 

@@ -61,7 +61,7 @@ def score(decide: Decide, config: iqn.Config, gamma: float, episodes: int, forec
         return {"score": np.mean(decide(prices[:, None])[0] * (prices - 75))}
     if not hasattr(env.unwrapped, "P"):
         return fly(decide, config, gamma, episodes)
-    table = Table(env, env.spec and env.spec.max_episode_steps or 1000)
+    table = Table(env)
     return {"score": table.score(decide(table.looks)[0])} | (table.forecast(decide, gamma) if forecast else {})
 
 

@@ -6,11 +6,14 @@ import sys
 from functools import partial
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 from matplotlib.figure import Figure
 
+from bench.exact import Table
 from bench.jobs import FIRST_SEED, LANDER_SEED, SPARSE_SEED, Job, Result, print_table, run_all
 from bench.scoring import measure
+from iqn import FIRST_GAMMA, Config
 
 PRELOAD = "bench.scoring", "torch._dynamo", "matplotlib.figure"
 
@@ -114,6 +117,16 @@ def report(results: dict[str, list[Result]]) -> None:
     print_table(["Task", "Landed", "Crashed", "Under the lowest quantile"], rows)
 
 
+def report_plans() -> None:
+    """What a perfect learner would score where "best" needs a clock that the observation lacks."""
+    rows = []
+    for name in "FrozenLake-v1", "FrozenLake8x8-v1", "Pond":
+        table = Table(gym.make(TASKS[name].settings["env"]))
+        scores = table.score(), table.score(table.plan(Config.gamma)), table.score(table.plan(FIRST_GAMMA))
+        rows.append([name, *(f"{score:.3f}" for score in scores)])
+    print_table(["Task", "Best", f"Exact for γ = {Config.gamma}", f"Exact for γ = {FIRST_GAMMA}"], rows)
+
+
 def draw(results: dict[str, list[Result]]) -> None:
     """The first seed's distribution at the start of an episode."""
     figure = Figure(figsize=(11, 3.4), layout="constrained")
@@ -136,6 +149,7 @@ def main() -> None:
     results = run_tasks("suite", {name: EVERY[name] for name in args.tasks}, args.seeds)
     report(results)
     if args.tasks is EVERY:
+        report_plans()
         draw(results)
 
 
