@@ -11,7 +11,14 @@ REMOVALS: dict[str, tuple[dict[str, Any], dict[str, int]]] = {
     "n-step targets": ({"n_step": 1}, {"Lander": 4, "MountainCar-v0": 2}),
     "The annealed discount": (
         {"gamma_steps": 0},
-        {"Taxi-v4": 10, "DoorKey-5x5": 6, "Taxi, rain": 2, "MountainCar-v0": 2, "Pond": 8},
+        {
+            "DoorKey-5x5": 6,
+            "Lander, after 40,000 steps": 10,
+            "Taxi-v4": 10,
+            "Taxi, rain": 2,
+            "MountainCar-v0": 2,
+            "Pond": 8,
+        },
     ),
     "The higher ε on time-outs": (
         {"LOST_EPSILON": 0},

@@ -67,6 +67,7 @@ TASKS = {
 EXTRAS = {  # shown, but no part of the suite's one number
     "Lander, DDQN": Task(LANDER | {"algo": "ddqn"}, 292, 3, 10, 500, LANDER_SEED),
     "Lander, nearest to the paper": Task(LANDER | PAPER, 292, 3, 2, 500, LANDER_SEED),
+    "Lander, after 40,000 steps": Task({"steps": 40_000}, 292, 3, 10, 40, LANDER_SEED),
     "Acrobot, a reward of 1e6": Task(
         {"env": FREAK["env"], "env_kwargs": {"what": "reward", "task": "Acrobot-v1"}}, -70, 3
     ),
