@@ -32,7 +32,7 @@ REMOVALS: dict[str, tuple[dict[str, Any], dict[str, int]]] = {
     "Replay's recency": ({"recency": 1}, {"Lander": 4, "Acrobot-v1": 2, "MountainCar-v0": 2}),
     "The falling learning rate": (
         {"LR_FLOOR": 1},
-        {"Lander": 12, "Shop": 6, "FrozenLake8x8-v1": 6, "FrozenLake-v1": 2},
+        {"Lander": 12, "Shop": 6, "FrozenLake8x8-v1": 6, "FrozenLake-v1": 2, "Pond": 2},
     ),
     "The averaged weights": (
         {"AVERAGING": 1e9},
